@@ -1,0 +1,108 @@
+"""Tuning a normal walk: the width of each element first, then the covariance."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from pymc_mhext.adaptation.covariance import effective_size, regularised_root
+from pymc_mhext.adaptation.windows import History, Tuner, Window, rehearse
+from pymc_mhext.arrays import Floats
+from pymc_mhext.chain import Chain
+from pymc_mhext.move import Move
+from pymc_mhext.proposals.discrete import transfers
+from pymc_mhext.proposals.normal import best_acceptance, element_walks, joint_walk
+from pymc_mhext.target import Layout
+from pymc_mhext.target.variables import keeps_sum
+
+_BEST_WIDTH = 2.38  # In standard deviations, divided by the root of the dimension.
+_LONGEST_REHEARSAL = 300_000
+
+
+class NormalSweep:
+    """A joint normal step on the continuous elements, then a step on each integer in turn."""
+
+    def __init__(self, chain: Chain, scales: Floats, root: Floats | None = None) -> None:
+        self._chain, layout = chain, chain.layout
+        self._continuous = np.flatnonzero(~layout.integers)
+        self._root = scales[self._continuous] if root is None else root
+        self._joint = self._joint_walk(self._root)
+        self._integer_moves = integer_walks(layout, scales)
+        self.length = len(self._joint) + len(self._integer_moves)
+        chain.use([*self._joint, *self._integer_moves])
+
+    def fixed(self, tune: int, sweeps: int) -> Tuner:
+        """Leave the walk exactly as it was given."""
+        yield Window(tune, sweeps * self.length)
+        return sweeps * self.length
+
+    def tuned(self, tune: int, sweeps: int, may_rehearse: bool) -> Tuner:
+        """Learn the walk. A rehearsal makes up for ``tune`` being short, where calls are cheap."""
+        steps, size = sweeps * self.length, len(self._continuous)
+        wanted = min(2000 + 250 * size**2, _LONGEST_REHEARSAL) // self.length
+        if may_rehearse and size > 1 and 0 < tune * sweeps < wanted:
+            thinning = max(1, size // 2)
+            rehearse(self._chain, self._learn(wanted // thinning, thinning * self.length))
+            yield from self._steer(Window(tune, steps), self._joint)
+        elif tune:
+            yield from self._learn(tune, steps)
+        moves = [*self._joint, *self._integer_moves]
+        for move in moves:
+            move.goal = 0.0
+        self._chain.use(moves)
+        return steps
+
+    def _learn(self, draws: int, steps: int) -> Iterator[Window]:
+        layout, size = self._chain.layout, len(self._continuous)
+        first, last = draws // 5, draws // 10
+        if size > 1 and first * steps >= 5 * size * self.length:
+            # One element at a time finds widths that differ by many orders of magnitude.
+            widths = self._root if self._root.ndim == 1 else np.linalg.norm(self._root, axis=1)
+            singles = element_walks(self._continuous, widths, layout.integers, layout.angles)
+            yield from self._steer(Window(first, steps), singles)
+            self._root = np.diag([move.width / np.sqrt(size) for move in singles])
+            self._joint = self._joint_walk(self._root)
+            remaining, length = draws - first - last, max(10, draws // 25)
+            seen = np.empty((0, size))
+            while remaining:
+                length = remaining if remaining < 2 * length else length
+                history = History()
+                yield from self._steer(Window(length, steps, history), self._joint)
+                seen = np.vstack([seen[len(seen) // 2 :], history.states[:, self._continuous]])
+                self._refit(seen)
+                remaining, length = remaining - length, int(1.3 * length)
+            draws = last
+        yield from self._steer(Window(draws, steps), self._joint)
+
+    def _steer(self, window: Window, continuous: Sequence[Move]) -> Iterator[Window]:
+        """Run a window while widths adapt. The continuous moves take turns to open a sweep."""
+        moves = [*continuous, *self._integer_moves]
+        for move in moves:
+            move.goal = best_acceptance(len(self._continuous) if move in self._joint else 1)
+        rest = list(range(len(continuous), len(moves)))
+        schedule = [index for lead in range(len(continuous)) for index in (lead, *rest)]
+        self._chain.use(moves, schedule=schedule or rest)
+        yield window
+        self._chain.update_moves()
+
+    def _refit(self, states: Floats) -> None:
+        ideal = _BEST_WIDTH / np.sqrt(states.shape[1])
+        previous = self._root * self._joint[0].width / ideal
+        self._root = ideal * regularised_root(states, effective_size(states), previous)
+        self._joint = self._joint_walk(self._root)
+
+    def _joint_walk(self, root: Floats) -> list[Move]:
+        if not len(self._continuous):
+            return []
+        return [joint_walk(self._continuous, root, self._chain.layout.angles)]
+
+
+def integer_walks(layout: Layout, widths: Floats) -> list[Move]:
+    """One move for each integer element: a rounded step, or a transfer where the sum is fixed."""
+    moves = []
+    for slot in layout.slots:
+        if keeps_sum(slot.variable):
+            moves += transfers(slot, widths[slot.span])
+        elif slot.integer:
+            elements = np.arange(slot.start, slot.span.stop)
+            moves += element_walks(elements, widths[slot.span], layout.integers, layout.angles)
+    return moves

@@ -1,0 +1,238 @@
+"""One chain: the kernel's buffers, and the means to drive it from Python."""
+
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pymc_mhext import kernel
+from pymc_mhext.arrays import Floats, Integers
+from pymc_mhext.evaluation.ledger import Ledger
+from pymc_mhext.evaluation.lookahead import Lookahead
+from pymc_mhext.kernel import COLUMNS, Counter
+from pymc_mhext.move import Move, TallyRow
+from pymc_mhext.native.routine import addresses, hold
+from pymc_mhext.stats import Tally, Weight
+from pymc_mhext.target import Target
+
+_RESPONSE_TIME = 0.05  # Seconds in compiled code before Ctrl-C and the progress bar get a turn.
+_BLOCK_NUMBERS = 2**19
+_LEARNED = ("width", "turns", "proposed", "accepted", "distance")
+
+
+class Block(NamedTuple):
+    """Consecutive draws. Each array has one row for each draw."""
+
+    states: Floats
+    values: Floats
+    scalars: Floats
+    tallies: np.ndarray
+    weights: Floats
+    log: Floats  # Empty along its second axis unless transitions are logged.
+
+
+class Chain:
+    """A Markov chain on a target. Its draws depend on its seed alone, never on the clock."""
+
+    def __init__(
+        self,
+        target: Target,
+        tallies: Sequence[TallyRow],
+        seed: np.random.SeedSequence,
+        ledger: Ledger | None = None,
+    ) -> None:
+        self.target, self.layout, self.ledger = target, target.layout, ledger
+        # The kernel has a stream to itself, which lets it be rewound and run ahead.
+        self._kernel_rng, self._noise, self.rng = map(np.random.default_rng, seed.spawn(3))
+        self._held_noise = hold(self._noise)
+        self._tallies = tallies
+        length, values = self.layout.state.type.shape[0], len(self.layout.default_values)
+        self.current, self._candidate, self.nan_example = np.zeros((3, length))
+        self.given, self._values = np.full((2, values), np.nan)
+        self.counters = np.zeros(len(Counter), dtype=np.int64)
+        self._density = np.zeros(2)
+        self._stages = target.stages
+        if ledger is not None:
+            cheap = target.stages[: target.first_costly]
+            self._stages = np.vstack([cheap, addresses([ledger.routine])])
+        # With no likelihood, the prior is what counts as a call.
+        self._first_costly = min(target.first_costly, len(target.stages) - 1)
+        self.inverse_scale = np.ones(self.layout.size)
+        self.moves: Sequence[Move] = []
+        self._records = np.zeros(0, dtype=kernel.MOVE)
+        self._shape: tuple[int, bool] | None = None
+        self._lookahead: Lookahead | None = None
+        self._pace = 1  # Transitions that fit in the response time.
+        self.noisy = False
+
+    @property
+    def calls(self) -> int:
+        """How often the chain has needed the likelihood."""
+        return int(self.counters[Counter.CALLS])
+
+    @property
+    def log_density(self) -> float:
+        """At the current state, in the state's own space."""
+        return float(self._density.sum())
+
+    def evaluate(self, points: Floats) -> Floats:
+        """For each row of the step's own variables, the log density and the log Jacobian."""
+        states = self.complete(points)
+        if self.ledger is not None:
+            self.ledger.request(states[self.target.log_prior(states) > -np.inf])
+        out = np.empty((len(states), 3))
+        done = 0
+        while done < len(states):
+            rows, began = slice(done, done + self._pace), time.perf_counter()
+            kernel.log_densities(self._held_noise, self._stages, states[rows], out[rows])
+            done += len(out[rows])
+            self._keep_pace(len(out[rows]), began)
+        self.counters[Counter.CALLS] += np.count_nonzero(out[:, 2] > self._first_costly)
+        return out[:, :2]
+
+    def complete(self, points: Floats) -> Floats:
+        """Append the other variables' present values to each row of the step's own."""
+        states = np.empty((len(points), len(self.current)))
+        states[:] = self.current
+        states[:, : self.layout.size] = points
+        return states
+
+    def place(self, values: Floats) -> None:
+        """Put the chain at PyMC's values. It cannot run until ``jump`` gives it a density."""
+        self.given[:] = self._values[:] = values
+        self.current[:] = self._candidate[:] = self.layout.states_from_values(values[None])[0]
+
+    def jump(self, point: Floats, density: Floats) -> None:
+        """Move the step's own variables to a point that ``evaluate`` has seen."""
+        self.counters[Counter.STALE] |= not np.array_equal(point, self.current[: len(point)])
+        self.current[: len(point)] = point
+        self._density[:] = density
+        self._shape = None
+
+    def use(
+        self,
+        moves: Sequence[Move],
+        *,
+        shares: Floats | None = None,
+        schedule: Sequence[int] | None = None,
+    ) -> None:
+        """From now on pick among these moves: at random by ``shares``, or else in turn."""
+        rows = [row.kind for row in self._tallies]
+        self.moves = list(moves)
+        self._records = np.zeros(len(moves), dtype=kernel.MOVE)
+        for name in ("index", "kind", "width", "narrowest", "widest", "goal", "turns"):
+            self._records[name] = [getattr(move, name) for move in moves]
+        self._records["address"], self._records["context"] = addresses([m.routine for m in moves]).T
+        self._records["reverse"] = [m.reverse.address if m.reverse else 0 for m in moves]
+        self._records["tally_row"] = [rows.index(move.kind) for move in moves]
+        self._shares = np.empty(0) if shares is None else np.cumsum(shares) / np.sum(shares)
+        order = range(len(moves)) if schedule is None else schedule
+        self._schedule: Integers = np.array(order, dtype=np.int64)
+        self._shape = None
+
+    def update_moves(self) -> None:
+        """Bring the moves' widths and totals up to date."""
+        for move, learned in zip(self.moves, self._records[list(_LEARNED)].tolist(), strict=True):
+            for name, value in zip(_LEARNED, learned, strict=True):
+                setattr(move, name, value)
+
+    def reset_totals(self) -> None:
+        """Count acceptances afresh from here."""
+        for name in ("proposed", "accepted", "distance"):
+            self._records[name] = 0
+
+    def block_size(self, steps: int, log: bool) -> int:
+        """How many draws to make at once."""
+        return max(1, min(self._pace // steps, len(self.buffers(steps, log).states)))
+
+    def run(self, draws: int, steps: int, log: bool, promised: int = 0) -> Block:
+        """Make at most ``block_size`` draws. The result is overwritten by the next call.
+
+        ``promised`` further draws are sure to follow, so an executor may begin on them.
+        """
+        buffers = self.buffers(steps, log)
+        self.advance(draws * steps, promised * steps)
+        return Block(*(array[:draws] for array in buffers))
+
+    def advance(self, transitions: int, promised: int = 0) -> bool:
+        """Fill the buffers from the top, starting at ``given``. Returns whether the chain moved."""
+        if transitions <= min(self._pace, 8) and self._lookahead is None:
+            return self._advance(self._held, transitions, True)
+        moved = self._advance(self._held, 0, True)
+        while transitions:
+            count, began = min(transitions, self._pace), time.perf_counter()
+            if self._lookahead is not None:
+                count = self._lookahead.prepare(transitions, promised)
+            moved |= self._advance(self._held, count, False)
+            self._keep_pace(count, began)
+            transitions -= count
+        return moved
+
+    def snapshot(self) -> Any:
+        """Everything that transitions change."""
+        return [array.copy() for array in self._mutable], self._kernel_rng.bit_generator.state
+
+    def restore(self, snapshot: Any) -> None:
+        """Go back to a snapshot taken with the same moves."""
+        saved, self._kernel_rng.bit_generator.state = snapshot
+        for array, values in zip(self._mutable, saved, strict=True):
+            array[:] = values
+
+    def buffers(self, steps: int, log: bool) -> Block:
+        """The arrays that ``advance`` fills, for draws of this many transitions."""
+        if self._shape != (steps, log):
+            self._allocate(steps, log)
+        return self._buffers
+
+    @property
+    def _mutable(self) -> list[np.ndarray]:
+        vectors = [self.current, self._candidate, self.nan_example, self.given, self._values]
+        return [*vectors, self._density, self.counters, self._records]
+
+    def _keep_pace(self, count: int, began: float) -> None:
+        # A ledger answers some calls at once and others slowly, so its past says nothing.
+        if self.ledger is None:
+            fits = int(count * _RESPONSE_TIME / (time.perf_counter() - began + 1e-9))
+            self._pace = max(1, min(fits, max(self._pace, 4 * count)))
+
+    def _allocate(self, steps: int, log: bool) -> None:
+        size, row = self.layout.size, COLUMNS + 2 * self.layout.size
+        draws = max(1, min(4096, _BLOCK_NUMBERS // (row * (steps if log else 1))))
+        tallies = np.zeros((draws, len(self._tallies), len(Tally)), dtype=np.float32)
+        described = [Tally.KIND, Tally.DIMENSION, Tally.WIDTH]
+        tallies[..., described] = [(t.kind, t.dimension, t.width) for t in self._tallies]
+        buffers = self._buffers = Block(
+            states=np.empty((draws, size)),
+            values=np.empty((draws, self.layout.value_size)),
+            scalars=np.empty((draws, 2)),
+            tallies=tallies,
+            weights=np.empty((draws, len(Weight))),
+            log=np.empty((draws, steps if log else 0, row)),
+        )
+        state = kernel.State(
+            size,
+            self.current,
+            self._candidate,
+            self._density,
+            self._stages,
+            self._first_costly,
+            self._records,
+            self._shares,
+            self._schedule,
+            self._kernel_rng,
+            self._noise,
+            self.counters,
+            self.nan_example,
+            self.inverse_scale,
+            addresses(self.layout.converters),
+            self.given,
+            self._values,
+            steps,
+            buffers.log.reshape(-1, row) if log else np.empty((1, row)),
+            *buffers[:-1],
+        )
+        self._held, self._shape = hold(state), (steps, log)
+        self._advance = kernel.entry_point(self._held)
+        if self.ledger is not None and self.ledger.workers is not None:
+            self._lookahead = Lookahead(state, self.ledger, self.snapshot, self.restore)

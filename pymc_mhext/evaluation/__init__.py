@@ -1,0 +1,1 @@
+"""Getting values of a slow likelihood: from workers, from a checkpoint, or by computing them."""

@@ -1,0 +1,1 @@
+"""Compiled code: one calling convention, and PyTensor graphs compiled to it."""

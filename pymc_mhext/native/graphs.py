@@ -1,0 +1,136 @@
+"""Compiling a PyTensor graph to a routine."""
+
+from collections.abc import Sequence
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pymc.pytensorf import collect_default_updates
+from pytensor.compile.aliasing import add_supervisor_to_fgraph
+from pytensor.compile.io import In
+from pytensor.compile.mode import NUMBA
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.replace import graph_replace
+from pytensor.graph.traversal import graph_inputs
+from pytensor.link.numba.cache import compile_numba_function_src
+from pytensor.link.numba.dispatch.basic import numba_funcify_and_cache_key
+from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.type import DenseTensorType
+
+from pymc_mhext.native.python_ops import route_through_python
+from pymc_mhext.native.routine import Routine, locate
+from pymc_mhext.native.vector_math import VECTOR_REWRITES
+
+_MODE = NUMBA.including("random_make_inplace", "local_check_parameter_to_ninf_switch").register(
+    *VECTOR_REWRITES
+)
+_SMALL = 8  # Arrays up to this size may be shapes or axes, which the compiler needs to see.
+
+# Numba's cache cannot see the code that a generated function calls, so its key must.
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+
+
+def compile_graph(
+    x: Variable,
+    y: Variable | None = None,
+    *,
+    returns: Sequence[Variable] = (),
+    writes: Variable | None = None,
+    at: int = 0,
+) -> Routine:
+    """A routine that returns up to two scalars, and may write a vector into ``y[at:]``.
+
+    The values that ``pm.Data`` holds now are compiled in. Every random node draws from the
+    routine's generator.
+    """
+    scalars = [pt.cast(scalar, "float64") for scalar in returns]
+    outputs = scalars if writes is None else [*scalars, writes]
+    graph, arguments = _rewrite({x: "x"} if y is None else {x: "x", y: "y"}, outputs)
+    callables = route_through_python(graph)
+    arguments += [np.array(id(function)) for function in callables.values()]
+    arguments += _lift_constants(graph)
+
+    arrays: list[np.ndarray] = []
+    for position, argument in enumerate(arguments):
+        if isinstance(argument, np.ndarray):
+            view = f"locate(context, {len(arrays)}), {argument.shape}, np.{argument.dtype}"
+            arguments[position] = f"carray({view})"
+            arrays.append(argument)
+    lines = [f"out = graph({', '.join(arguments)})"]
+    if writes is not None:
+        lines += [
+            f"for i in range(len(out[{len(scalars)}])):",
+            f"    y[{at} + i] = out[{len(scalars)}][i]",
+        ]
+    for position in range(len(outputs), len(graph.outputs)):
+        # A graph that drew from a copy of the generator would repeat its draws for ever.
+        lines += [
+            f"if out[{position}].bit_generator.state != rng.bit_generator.state:",
+            "    raise NotImplementedError('This distribution cannot share a random generator.')",
+        ]
+    pair = [f"out[{i}].item()" if i < len(scalars) else "0.0" for i in range(2)]
+    lines.append(f"return {', '.join(pair)}")
+    return Routine(_link(graph, lines), arrays, keep=callables)
+
+
+def _rewrite(named: dict[Variable, str], outputs: list[Variable]) -> tuple[FunctionGraph, list[Any]]:
+    """Optimise the graph. Also return what to pass for each input: a name or an array."""
+    inputs: dict[Variable, Any] = dict(named)
+    replacements = {}
+    outputs = [*outputs, *collect_default_updates(outputs).values()]
+    for shared in graph_inputs(outputs):
+        if not isinstance(shared, SharedVariable):
+            continue
+        if isinstance(shared.type, RandomType):
+            replacements[shared] = shared.type()
+            inputs[replacements[shared]] = "rng"
+            continue
+        value = shared.get_value()
+        if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.ndim == 0:
+            # As an input, a new value of this scalar needs no new machine code.
+            replacements[shared] = shared.type()
+            inputs[replacements[shared]] = value
+        else:
+            replacements[shared] = shared.type.make_constant(value)
+    if replacements:
+        outputs = graph_replace(outputs, replacements)
+    graph = FunctionGraph(list(inputs), outputs, clone=True)
+    specs = [In(v, mutable=isinstance(v.type, RandomType)) for v in graph.inputs]
+    add_supervisor_to_fgraph(graph, specs, accept_inplace=True)
+    with pytensor.config.change_flags(mode=_MODE, traceback__limit=0):
+        _MODE.optimizer.rewrite(graph)
+    return graph, list(inputs.values())
+
+
+def _lift_constants(graph: FunctionGraph) -> list[np.ndarray]:
+    """Turn large constants into inputs, so that new data reuses the cached machine code."""
+    constants = {
+        variable: None
+        for node in graph.toposort()
+        for variable in node.inputs
+        if isinstance(variable, Constant)
+        and isinstance(variable.type, DenseTensorType)
+        and variable.data.size > _SMALL
+    }
+    for constant in constants:
+        graph.add_input(stand_in := constant.type())
+        graph.replace(constant, stand_in)
+    return [np.ascontiguousarray(constant.data) for constant in constants]
+
+
+def _link(graph: FunctionGraph, lines: list[str]) -> Any:
+    function, key = numba_funcify_and_cache_key(graph)
+    source = "\n    ".join(["def entry(x, y, context, rng, index, width):", *lines])
+    if key is not None:
+        settings = f"{key}{source}{pytensor.config.numba__fastmath}{pytensor.__version__}"
+        key = sha256(settings.encode() + _SOURCES).hexdigest()
+    names = {"graph": function, "carray": numba.carray, "locate": locate, "np": np}
+    entry = compile_numba_function_src(source, "entry", globals() | names, cache_key=key)
+    cache = key is not None and pytensor.config.numba__cache
+    return numba.njit(entry, cache=cache, no_cpython_wrapper=True, no_cfunc_wrapper=True)

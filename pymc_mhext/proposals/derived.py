@@ -1,0 +1,180 @@
+"""A proposal that is a PyMC distribution or random expression, whose density PyMC derives."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.censored import CensoredRV
+from pymc.distributions.custom import CustomDistRV
+from pymc.distributions.shape_utils import change_dist_size
+from pymc.logprob.basic import conditional_logp
+from pymc.model.core import BlockModelAccess
+from pytensor.graph.basic import Variable
+from pytensor.graph.replace import graph_replace
+from pytensor.graph.traversal import ancestors
+from pytensor.scalar import basic as scalar
+from pytensor.tensor.random.op import RandomVariable, RNGConsumerOp
+from pytensor.tensor.random.type import RandomType
+
+from pymc_mhext.native.graphs import compile_graph
+from pymc_mhext.proposals.user import (
+    UserProposal,
+    label_of,
+    repeats,
+    require_matching_kind,
+    span_of,
+    wrong_shape,
+)
+from pymc_mhext.target import Layout, Slot
+from pymc_mhext.target.layout import as_tensor, join
+from pymc_mhext.target.variables import is_integer
+
+_FLATTENING = (scalar.Clip, scalar.Maximum, scalar.Minimum)
+_OTHER_WAYS = (
+    "Write it as a distribution, or as an object with sample and logpdf methods. If a step and "
+    "its reverse are equally likely, pass symmetric=True."
+)
+
+
+def independent(distribution: Variable, slots: Sequence[Slot], layout: Layout) -> UserProposal:
+    """Wrap a distribution that does not depend on the state."""
+    if distribution in layout.model.basic_RVs:
+        raise TypeError(
+            f"{label_of(slots)} is the model's own variable {distribution.name!r}. Use a "
+            "distribution outside the model, such as pm.Normal.dist(0, 1)."
+        )
+    if set(layout.variables).intersection(ancestors([distribution])):
+        raise ValueError(
+            f"{label_of(slots)} depends on a variable that it moves. Use RandomWalkMH, with a "
+            "function of the current value."
+        )
+    [shape] = _shapes(layout.substitute([distribution]), layout)
+    if size := repeats(slots, shape):
+        try:
+            distribution = change_dist_size(distribution, size, expand=True)
+        except NotImplementedError:
+            raise wrong_shape(slots, shape) from None
+    require_matching_kind(slots, is_integer(distribution))
+    return _compile(layout.substitute([distribution]), slots, layout, symmetric=False)
+
+
+def walk(
+    function: Callable[..., Any], slots: Sequence[Slot], layout: Layout, symmetric: bool
+) -> UserProposal:
+    """Wrap a function from the current values to one random expression for each variable."""
+    current = [slot.read(layout.state) for slot in slots]
+    try:
+        inspect.signature(function).bind(*current)
+    except TypeError:
+        raise TypeError(
+            f"{label_of(slots)} must take {len(slots)} argument(s): each variable's current value."
+        ) from None
+    with BlockModelAccess(error_msg_on_access="A proposal must use .dist, as in pm.Normal.dist."):
+        result = function(*current)
+    results = list(result) if isinstance(result, list | tuple) else [result]
+    if len(results) != len(slots) or not all(isinstance(r, Variable) for r in results):
+        raise TypeError(
+            f"{label_of(slots)} must return one PyMC distribution or expression for each "
+            f"variable, but returned {result!r}. For NumPy or SciPy code, write an object with "
+            "sample and logpdf methods."
+        )
+    candidates = layout.substitute([as_tensor(r) for r in results])
+    for slot, candidate, shape in zip(slots, candidates, _shapes(candidates, layout), strict=True):
+        if shape != slot.shape:
+            raise wrong_shape([slot], shape)
+        require_matching_kind([slot], is_integer(candidate))
+    return _compile(candidates, slots, layout, symmetric)
+
+
+def _compile(
+    candidates: list[Variable], slots: Sequence[Slot], layout: Layout, symmetric: bool
+) -> UserProposal:
+    x, y = layout.state, layout.state.type("candidate")
+    start = span_of(slots).start
+    logq = None
+    try:
+        if not symmetric:
+            _refuse_wrong_derivation(candidates, slots, layout)
+        logq = compile_graph(x, y, returns=[_derive(candidates, slots, layout, y)])
+    except NotImplementedError as error:
+        if not symmetric:
+            raise ValueError(
+                f"{label_of(slots)} has no density that pm.logp can derive. {_OTHER_WAYS}"
+            ) from error
+    draw = compile_graph(x, writes=join(candidates), at=start)
+    noise = _random(candidates)
+    custom = any(isinstance(variable.owner.op, CustomDistRV) for variable in noise)
+    plain = not custom and all(isinstance(c.owner.op, RandomVariable) for c in candidates)
+    return UserProposal(slots, draw, logq, plain, normalised=not custom, graphs=candidates)
+
+
+def _derive(candidates: list[Variable], slots: Sequence[Slot], layout: Layout, y: Any) -> Variable:
+    stand_ins, values, start = [], [], span_of(slots).start
+    for candidate, shape in zip(candidates, _shapes(candidates, layout), strict=True):
+        slot = Slot(candidate, start, shape)
+        stand_ins.append(candidate.type())
+        values.append(slot.read(y))
+        start = slot.span.stop
+    if len(set(candidates)) < len(candidates):
+        raise NotImplementedError("Two variables are given the same random draw.")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            logps = conditional_logp(dict(zip(candidates, stand_ins, strict=True)), warn_rvs=False)
+    except (RuntimeError, ValueError) as error:
+        raise NotImplementedError(str(error)) from error
+    total = pt.add(0.0, *(logp.sum() for logp in logps.values()))
+    if _random([total]):
+        raise NotImplementedError("A random variable is left in the derived density.")
+    return graph_replace(total, dict(zip(stand_ins, values, strict=True)), strict=False)
+
+
+def _refuse_wrong_derivation(
+    candidates: list[Variable], slots: Sequence[Slot], layout: Layout
+) -> None:
+    """``pm.logp`` gives these a density that is not the density of their draws."""
+    noise = set(_random(candidates))
+    if not noise:
+        return
+    continuous = [candidate for candidate in candidates if not is_integer(candidate)]
+    for variable in ancestors(continuous):
+        op = variable.owner.op if variable.owner else None
+        flattens = isinstance(getattr(op, "scalar_op", None), _FLATTENING)
+        if isinstance(op, CensoredRV) or (flattens and noise.intersection(ancestors([variable]))):
+            raise ValueError(
+                f"{label_of(slots)} has a point mass, as clipping or censoring makes, so it has "
+                "no density. Leave it unclipped, since a candidate outside the support is simply "
+                "rejected, or use pm.Truncated.dist."
+            )
+    draws, elements = (
+        sum(int(np.prod(shape)) for shape in _shapes(list(group), layout))
+        for group in (noise, candidates)
+    )
+    if draws < elements:
+        raise ValueError(
+            f"{label_of(slots)} shares {draws} random number(s) among {elements} elements, so it "
+            "has no density. Give the noise the variable's shape, as in "
+            "pm.Normal.dist(0, 1, shape=x.shape)."
+        )
+
+
+def _random(graphs: Sequence[Variable]) -> list[Variable]:
+    return [
+        variable
+        for variable in ancestors(graphs)
+        if variable.owner
+        and isinstance(variable.owner.op, RNGConsumerOp)
+        and not isinstance(variable.type, RandomType)
+    ]
+
+
+def _shapes(variables: list[Variable], layout: Layout) -> list[tuple[int, ...]]:
+    if all(None not in variable.type.shape for variable in variables):
+        return [variable.type.shape for variable in variables]
+    shapes = [variable.shape for variable in variables]
+    function = pm.compile([layout.state], shapes, mode="FAST_COMPILE", on_unused_input="ignore")
+    [state] = layout.states_from_values(layout.default_values[None])
+    return [tuple(map(int, shape)) for shape in function(state)]

@@ -1,0 +1,139 @@
+"""What every proposal of the user's is reduced to, and the move that joins several of them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from pytensor.graph.basic import Variable
+
+from pymc_mhext.arrays import Floats, Integers
+from pymc_mhext.move import Move
+from pymc_mhext.native.routine import (
+    Pair,
+    Rng,
+    Routine,
+    addresses,
+    call,
+    integer_table,
+    routine,
+)
+from pymc_mhext.proposals.numerics import helper
+from pymc_mhext.stats import Kind
+from pymc_mhext.target import Slot
+from pymc_mhext.target.variables import list_names
+
+
+@dataclass
+class UserProposal:
+    """A proposal for some neighbouring variables of the state."""
+
+    slots: Sequence[Slot]
+    draw: Routine  # Writes its part of `y`, given `x`.
+    logq: Routine | None  # Returns log q(y | x). A symmetric proposal may have none.
+    from_library: bool  # The density is PyMC's or SciPy's own, so it fits the draws.
+    normalised: bool
+    graphs: list[Variable] = field(default_factory=list)  # To notice when their data changes.
+    # A version of the proposal for one chain, from its generator and its counters.
+    for_chain: Callable[[Rng, Integers], "UserProposal"] | None = None
+
+    @property
+    def span(self) -> slice:
+        return span_of(self.slots)
+
+    @property
+    def label(self) -> str:
+        return label_of(self.slots)
+
+    def sample(self, states: Floats, rng: Rng) -> Floats:
+        """A candidate for each row of ``states``."""
+        candidates = states.copy()
+        self.draw.over_rows(states, candidates, rng)
+        return candidates
+
+    def logpdf(self, candidates: Floats, states: Floats, rng: Rng) -> Floats:
+        """log q(candidate | state) for each pair of rows, with NaN read as zero density."""
+        assert self.logq is not None
+        with np.errstate(all="ignore"):
+            logq = self.logq.over_rows(states, candidates, rng)[:, 0]
+        return np.where(np.isnan(logq), -np.inf, logq)
+
+
+def span_of(slots: Sequence[Slot]) -> slice:
+    """Where neighbouring variables lie in the state."""
+    return slice(slots[0].start, slots[-1].span.stop)
+
+
+def shape_of(slots: Sequence[Slot]) -> tuple[int, ...]:
+    """The shape that a proposal sees: one variable's own, or several flattened."""
+    return slots[0].shape if len(slots) == 1 else (sum(slot.size for slot in slots),)
+
+
+def label_of(slots: Sequence[Slot]) -> str:
+    """The opening words of a message."""
+    return f"The proposal for {list_names(slots)}"
+
+
+def repeats(slots: Sequence[Slot], shape: tuple[int, ...]) -> tuple[int, ...]:
+    """How many independent draws of this shape make up one candidate."""
+    wanted = shape_of(slots)
+    if len(shape) <= len(wanted) and wanted[len(wanted) - len(shape) :] == shape:
+        return wanted[: len(wanted) - len(shape)]
+    if shape == (int(np.prod(wanted)),):
+        return ()
+    raise wrong_shape(slots, shape)
+
+
+def wrong_shape(slots: Sequence[Slot], shape: tuple[int, ...]) -> ValueError:
+    """The error for a candidate of this shape."""
+    return ValueError(
+        f"{label_of(slots)} has shape {shape}, but must have shape {shape_of(slots)}. Several "
+        "variables are flattened in the order of `vars`; a dict gives each its own proposal."
+    )
+
+
+def require_matching_kind(slots: Sequence[Slot], discrete: bool) -> None:
+    """Raise unless the variables are all integers for a discrete proposal, and none otherwise."""
+    for slot in slots:
+        if slot.integer != discrete:
+            found, wanted = ("discrete", "continuous") if discrete else ("continuous", "discrete")
+            raise TypeError(
+                f"{label_of(slots)} is {found}, but {slot.name!r} is "
+                f"{'an integer' if slot.integer else 'continuous'}. Give it a {wanted} proposal; "
+                "a dict gives each variable its own."
+            )
+
+
+def joint_move(proposals: Sequence[UserProposal], kind: Kind, symmetric: bool = False) -> Move:
+    """One move that draws from all the proposals at once, and adds their log densities."""
+    draws = [proposal.draw for proposal in proposals]
+    densities = [] if symmetric else [p.logq for p in proposals if p.logq is not None]
+    arrays = [addresses(draws), addresses(densities)]
+    if kind == Kind.WALK and densities:
+        return Move(Routine(_walk, arrays, proposals), kind, reverse=Routine(_logq, arrays))
+    return Move(Routine(_propose, arrays, proposals), kind)
+
+
+@routine
+def _propose(x: Floats, y: Floats, context: int, rng: Rng, index: int, width: float) -> Pair:
+    _add_up(integer_table(context, 0), x, y, rng)
+    densities = integer_table(context, 1)
+    return _add_up(densities, x, y, rng), _add_up(densities, y, x, rng)
+
+
+@routine
+def _walk(x: Floats, y: Floats, context: int, rng: Rng, index: int, width: float) -> Pair:
+    _add_up(integer_table(context, 0), x, y, rng)
+    return _add_up(integer_table(context, 1), x, y, rng), np.nan
+
+
+@routine
+def _logq(x: Floats, y: Floats, context: int, rng: Rng, index: int, width: float) -> Pair:
+    return _add_up(integer_table(context, 1), x, y, rng), 0.0
+
+
+@helper
+def _add_up(routines: Integers, x: Floats, y: Floats, rng: Rng) -> float:
+    total = 0.0
+    for i in range(len(routines)):
+        total += call(routines[i, 0], routines[i, 1], x, y, rng, 0, 0.0)[0]
+    return total

@@ -1,0 +1,180 @@
+"""The model's log density, compiled in stages so that nothing runs where it must not."""
+
+import os
+import threading
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.logprob.basic import conditional_logp
+from pymc.variational.minibatch_rv import MinibatchRandomVariable
+from pytensor.graph.basic import Variable
+from pytensor.graph.op import Op
+from pytensor.graph.replace import graph_replace
+from pytensor.graph.traversal import ancestors
+
+from pymc_mhext.arrays import Floats
+from pymc_mhext.kernel import log_densities
+from pymc_mhext.native.graphs import compile_graph
+from pymc_mhext.native.python_ops import python_ops
+from pymc_mhext.native.routine import Routine, addresses, hold
+from pymc_mhext.target.layout import Layout, as_tensor
+from pymc_mhext.target.variables import is_integer
+
+
+@dataclass
+class Term:
+    """One summand of the log density, as an expression of the state."""
+
+    name: str
+    logp: Variable
+    python: set[Op] = field(default_factory=set)
+
+
+class Target:
+    """The log density of the state, on the own scale of the variables that the step moves.
+
+    The stages are, in order: the priors, with those that depend on an integer after that integer's
+    own; the compiled likelihood; and each piece of Python code. A stage runs only if all before it
+    are positive. The first also returns the log Jacobian from the state to the natural scale.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        priors, likelihood, python = _plan_stages(layout)
+        self._plan = [*priors, *likelihood, *python]
+        jacobians = [layout.log_jacobian(variable) for variable in layout.variables]
+        log_jacobian = pt.add(0.0, *(j for j in jacobians if j is not None))
+        self.routines = [
+            compile_graph(layout.state, returns=[_total(terms), *([] if i else [log_jacobian])])
+            for i, terms in enumerate(self._plan)
+        ]
+        self.stages = addresses(self.routines)
+        self.calls_python = bool(python)
+        # The stages from here on are "the likelihood": counted, journalled and sent to workers.
+        self.first_costly = len(priors) + (len(likelihood) if python else 0)
+        self._generators: dict[tuple[int, int], object] = {}
+        self.python_ops = {op for terms in python for term in terms for op in term.python}
+
+    def log_prior(self, states: Floats) -> Floats:
+        """The log density of each row in the state's own space, without the likelihood."""
+        out = np.empty((len(states), 3))
+        stages = self.stages[: self.first_costly]
+        log_densities(self._noise, stages, np.ascontiguousarray(states), out)
+        return out[:, 0] + out[:, 1]
+
+    def log_likelihood(self, state: Floats) -> float:
+        """The sum of the costly stages, with fresh random numbers if they draw any."""
+        out = np.empty((1, 3))
+        log_densities(self._noise, self.stages[self.first_costly :], state[None].copy(), out)
+        return out[0, 0]
+
+    def blame(self, state: Floats) -> str:
+        """Name what makes the density at a state zero or undefined."""
+        states, rng = state[None].copy(), np.random.default_rng(0)
+
+        def value(routine: Routine) -> float:
+            return routine.over_rows(states, states, rng)[0, 0]
+
+        for terms, stage in zip(self._plan, self.routines, strict=True):
+            for term in [] if np.isfinite(value(stage)) else terms:
+                logp = value(compile_graph(self.layout.state, returns=[term.logp]))
+                if not np.isfinite(logp):
+                    return f"the log density of {term.name!r} is {logp}"
+        return "the log density is not finite"
+
+    @property
+    def _noise(self) -> object:
+        # A generator must not be shared between threads, nor repeat itself after a fork.
+        key = (os.getpid(), threading.get_ident())
+        if key not in self._generators:
+            self._generators[key] = hold(np.random.default_rng())
+        return self._generators[key]
+
+
+def _plan_stages(layout: Layout) -> tuple[list[list[Term]], list[list[Term]], list[list[Term]]]:
+    """Group the terms into stages: of priors, of compiled likelihood, and of Python code."""
+    model = layout.model
+    stand_ins = {variable: variable.type() for variable in model.free_RVs}
+    raw = _raw_terms(layout, stand_ins)
+    at_state = graph_replace(
+        list(raw.values()), {stand_ins[v]: layout.natural[v] for v in stand_ins}, strict=False
+    )
+    priors: dict[int, list[Term]] = {0: []}
+    constraints, likelihood, python = [], [], []
+    depths: dict[Variable, int] = {}
+
+    for (source, graph), logp in zip(raw.items(), at_state, strict=True):
+        used = set(ancestors([graph]))
+        parents = [v for v, stand_in in stand_ins.items() if stand_in in used and v is not source]
+        integer_parents = [v for v in parents if is_integer(v)]
+        term = Term(source.name, logp, python_ops([logp]))
+        if term.python:
+            if _depends_on_step(layout, [*parents, source]):
+                python.append(term)
+        elif source in stand_ins:
+            depths[source] = max((depths.get(v, 0) + 1 for v in integer_parents), default=0)
+            priors.setdefault(depths[source], []).append(term)
+        elif source in model.potentials and integer_parents:
+            constraints.append([term])  # It may be what keeps an index in range.
+        else:
+            likelihood.append(term)
+
+    for slot in layout.slots:
+        if (holds := layout.constraint(slot)) is not None:
+            priors[0].append(Term(slot.name, pt.switch(holds, 0.0, -np.inf)))
+    for variable in model.free_RVs:
+        # The other variables stay in PyMC's space, where their Jacobians may depend on ours.
+        if variable not in layout.variables and (extra := layout.log_jacobian(variable)) is not None:
+            priors[0].append(Term(variable.name, extra))
+    compiled = [*constraints, *([likelihood] if likelihood else [])]
+    return [priors[depth] for depth in sorted(priors)], compiled, _share_calls(python)
+
+
+def _raw_terms(layout: Layout, stand_ins: dict[Variable, Variable]) -> dict[Variable, Variable]:
+    """The log density of each prior, potential and observation, with no transforms."""
+    model = layout.model
+    for observed in model.observed_RVs:
+        if isinstance(observed.owner.op, MinibatchRandomVariable):
+            raise ValueError(
+                f"{observed.name!r} is a minibatch, whose likelihood is a biased estimate that "
+                "Metropolis-Hastings cannot correct. Give it all the data, with no total_size."
+            )
+    values = stand_ins | {v: model.rvs_to_values[v] for v in model.observed_RVs}
+    logps = list(conditional_logp(values, warn_rvs=False).values())
+    free = len(stand_ins)
+    sources = [*model.free_RVs, *model.potentials, *model.observed_RVs]
+    graphs = graph_replace([*logps[:free], *model.potentials, *logps[free:]], values, strict=False)
+    return {s: as_tensor(graph).sum() for s, graph in zip(sources, graphs, strict=True)}
+
+
+def _depends_on_step(layout: Layout, variables: list[Variable]) -> bool:
+    # A parent counts when it sets a transformed variable's bounds, and so moves that variable.
+    moved = [v for v in variables if v in layout.natural and layout.transform(v) is not None]
+    return not set(layout.variables).isdisjoint([*variables, *ancestors(moved)])
+
+
+def _share_calls(terms: list[Term]) -> list[list[Term]]:
+    """One stage for each term, except that terms which need the same Python call share one."""
+    stages: list[list[Term]] = []
+    for term in terms:
+        sharing = [s for s in stages if any(other.python & term.python for other in s)]
+        for stage in sharing[1:]:
+            stages.remove(stage)
+            sharing[0] += stage
+        if sharing:
+            sharing[0].append(term)
+        else:
+            stages.append([term])
+    return stages
+
+
+def _total(terms: list[Term]) -> Variable:
+    """The sum, in which a zero density outweighs a NaN: such a point is just out of bounds."""
+    logps = [term.logp.astype("float64") for term in terms]
+    if len(logps) < 2:
+        return logps[0] if logps else pt.constant(0.0)
+    impossible = pt.eq(logps[0], -np.inf)
+    for logp in logps[1:]:
+        impossible |= pt.eq(logp, -np.inf)
+    return pt.switch(impossible, -np.inf, pt.add(*logps))

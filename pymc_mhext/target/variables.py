@@ -1,0 +1,112 @@
+"""Finding a model's free variables, and reading what their distributions promise."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pymc as pm
+from pymc.distributions.custom import CustomDistRV
+from pymc.distributions.multivariate import LKJCorrRV, _LKJCholeskyCovRV
+from pymc.distributions.transforms import _default_transform
+from pymc.logprob.transforms import CircularTransform
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.op import RandomVariable
+
+from pymc_mhext.stats import Evidence
+
+_IMPROPER = {"flat", "half_flat", "icar"}
+_UNVERIFIED = (CustomDistRV, LKJCorrRV, _LKJCholeskyCovRV)
+_SUM_KEEPING = {"multinomial", "dirichlet_multinomial"}
+
+
+def find_variables(model: pm.Model, given: Any) -> list[Variable]:
+    """The free variables that ``given`` names: one or several variables or names."""
+    items = [given] if isinstance(given, str | Variable) else list(given)
+    if not items:
+        raise ValueError("A step needs at least one variable.")
+    found = [_find_variable(model, item) for item in items]
+    for variable in found:
+        if found.count(variable) > 1:
+            raise ValueError(f"{variable.name!r} is given more than once.")
+    return found
+
+
+def _find_variable(model: pm.Model, item: Any) -> Variable:
+    choices = f"The model's free variables are: {list_names(model.free_RVs)}."
+    if isinstance(item, str):
+        known = {value.name: value for value in model.value_vars} | dict(model.named_vars)
+        variable = known.get(item, known.get(model.name_for(item)))
+    elif isinstance(item, Variable):
+        variable = item
+    else:
+        raise TypeError(f"Expected a variable or its name, but got {item!r}. {choices}")
+    variable = model.values_to_rvs.get(variable, variable)
+    if variable in model.free_RVs:
+        return variable
+    name = getattr(item, "name", item)
+    if variable in model.observed_RVs:
+        raise ValueError(f"{name!r} is observed, so it cannot be sampled. {choices}")
+    raise ValueError(f"{name!r} is not a free variable of this model. {choices}")
+
+
+def list_names(items: Iterable[Any]) -> str:
+    """The names of some variables, for a message."""
+    return ", ".join(repr(item.name) for item in items)
+
+
+def is_circular(transform: Any) -> bool:
+    """Whether the transform wraps angles round, which makes it many-to-one."""
+    steps = getattr(transform, "transform_list", [transform])
+    return any(getattr(step, "name", None) == CircularTransform.name for step in steps)
+
+
+def keeps_sum(variable: Variable) -> bool:
+    """Whether the prior fixes the sum along the last axis, so no element can change alone."""
+    return _family(variable) in _SUM_KEEPING
+
+
+def count_categories(variable: Variable) -> int:
+    """How many unordered values, from zero up, the variable takes. Zero if it has an order."""
+    if _family(variable) == "bernoulli":
+        return 2
+    if _family(variable) == "categorical" and isinstance(variable.owner.op, RandomVariable):
+        [p] = variable.owner.op.dist_params(variable.owner)
+        return p.type.shape[-1] or int(p.shape[-1].eval(mode="FAST_COMPILE"))
+    return 0
+
+
+def prior_normalisation(model: pm.Model) -> Evidence:
+    """Whether the prior is known to integrate to one over the region that is sampled."""
+    # Distributions nested in another, such as a random walk's first step, count too.
+    parts = [v for v in ancestors(model.free_RVs, blockers=model.observed_RVs) if v.owner]
+    if any(_family(part) in _IMPROPER for part in parts):
+        return Evidence.IMPROPER_PRIOR
+    unknown = any(isinstance(part.owner.op, _UNVERIFIED) for part in parts)
+    if unknown or not all(_covers_support(v, model.rvs_to_transforms[v]) for v in model.free_RVs):
+        return Evidence.UNNORMALISED_PRIOR
+    return Evidence.VALID
+
+
+def _covers_support(variable: Variable, transform: Any) -> bool:
+    """A distribution's own transform reaches all of its support. Any other may cut some off."""
+    if transform is None:
+        return True
+    op = variable.owner.op
+    default = _default_transform(getattr(op, "core_op", op), variable)
+    return _describe(transform) == _describe(default)
+
+
+def _describe(transform: Any) -> tuple[Any, Any]:
+    bounds = getattr(transform, "args_fn", None)
+    return getattr(transform, "name", None), getattr(bounds, "__code__", None)
+
+
+def _family(variable: Variable) -> str:
+    op = variable.owner.op
+    return str(getattr(getattr(op, "core_op", op), "name", "") or "")
+
+
+def is_integer(variable: Variable) -> bool:
+    """Whether the variable takes whole numbers only."""
+    return np.dtype(variable.dtype).kind in "biu"
