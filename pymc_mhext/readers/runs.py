@@ -1,0 +1,104 @@
+"""Reading the groups of a ``DataTree``, and finding this package's steps in its statistics."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import xarray as xr
+
+from pymc_mhext import stats
+from pymc_mhext.stats import Column, Kind, Tally, stat_name
+
+SAMPLE_DIMS = ("chain", "draw")
+_ZARR_PREFIX = re.compile(r"^sampler_\d+__")
+
+
+def find_group(idata: xr.DataTree, name: str) -> xr.Dataset | None:
+    """A group with ``chain`` and ``draw`` as its first dimensions, or None if there is none."""
+    if not isinstance(idata, xr.DataTree):
+        raise TypeError(
+            f"Expected the DataTree that pm.sample returns, but got {type(idata).__name__}."
+        )
+    if name not in idata.children:
+        return None
+    group = idata[name].to_dataset()
+    # Selecting one chain or one draw leaves its label, but takes the dimension away.
+    group = group.expand_dims([dim for dim in SAMPLE_DIMS if dim not in group.dims])
+    return group.transpose(*SAMPLE_DIMS, ...)
+
+
+def read_posterior(idata: xr.DataTree) -> xr.Dataset:
+    """The draws, of which there must be some."""
+    posterior = find_group(idata, "posterior")
+    if posterior is None:
+        raise ValueError(
+            "This DataTree has no posterior group. Pass the whole result of pm.sample."
+        )
+    if not (posterior.sizes["chain"] and posterior.sizes["draw"]):
+        raise ValueError("This run has no draws.")
+    return posterior
+
+
+def element_labels(name: str, shape: tuple[int, ...]) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """Each element's label, such as ``beta[0]``, and its index."""
+    for index in np.ndindex(shape):
+        yield (f"{name}[{', '.join(map(str, index))}]" if index else name), index
+
+
+def plain_name(statistic: object) -> str:
+    """The name that the step gave a statistic, without the prefix that ``ZarrTrace`` adds."""
+    return _ZARR_PREFIX.sub("", str(statistic))
+
+
+@dataclass(frozen=True)
+class StepLog:
+    """The statistics of one step. Every array begins with the axes ``chain`` and ``draw``."""
+
+    name: str
+    statistics: xr.Dataset
+    keys: dict[str, str]  # From the suffix of each statistic to its name in the dataset.
+
+    def read(self, *suffix: str) -> np.ndarray:
+        return self.statistics[self.keys["_".join(suffix)]].to_numpy()
+
+    @property
+    def recorded(self) -> bool:
+        return stats.TRANSITIONS in self.keys
+
+    @property
+    def order(self) -> int:
+        """A recorded step's place among the steps of a draw."""
+        return int(self.statistics[self.keys[stats.TRANSITIONS]][0, 0, 0, Column.STEP_ORDER])
+
+    @property
+    def kinds(self) -> list[Kind]:
+        """The kind of move in each row of the step's tallies."""
+        codes = self.statistics[self.keys[stats.MOVES]][0, 0, :, Tally.KIND].to_numpy()
+        return [Kind(int(code)) for code in codes]
+
+    @property
+    def variables(self) -> list[str]:
+        """The variables whose transitions were recorded."""
+        names = [key.removeprefix(f"{stats.CURRENT}_") for key in self.keys]
+        return [
+            name
+            for name, key in zip(names, self.keys, strict=True)
+            if name != key and stat_name(stats.CANDIDATE, name) in self.keys
+        ]
+
+
+def find_steps(statistics: xr.Dataset | None) -> list[StepLog]:
+    """The steps of this package that wrote these statistics, by name."""
+    if statistics is None or not (statistics.sizes["chain"] and statistics.sizes["draw"]):
+        return []
+    keys = {plain_name(key): str(key) for key in statistics.data_vars}
+    steps = []
+    for name in sorted(keys):
+        step = name.removesuffix(f"_{stats.MOVES}")
+        # A variable called "moves" also gives a statistic with that ending.
+        if step != name and stat_name(step, stats.LOG_HASTINGS) in keys:
+            prefix = f"{step}_"
+            own = {k.removeprefix(prefix): key for k, key in keys.items() if k.startswith(prefix)}
+            steps.append(StepLog(step, statistics, own))
+    return steps
