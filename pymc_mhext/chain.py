@@ -46,7 +46,7 @@ class Chain:
         # The kernel has a stream to itself, which lets it be rewound and run ahead.
         self._kernel_rng, self._noise, self.rng = map(np.random.default_rng, seed.spawn(3))
         self._held_noise = hold(self._noise)
-        self._tallies = tallies
+        self.tallies = tallies
         length, values = self.layout.state.type.shape[0], len(self.layout.default_values)
         self.current, self._candidate, self.nan_example = np.zeros((3, length))
         self.given, self._values = np.full((2, values), np.nan)
@@ -59,9 +59,8 @@ class Chain:
         # With no likelihood, the prior is what counts as a call.
         self._first_costly = min(target.first_costly, len(target.stages) - 1)
         self.inverse_scale = np.ones(self.layout.size)
-        self.moves: Sequence[Move] = []
-        self._records = np.zeros(0, dtype=kernel.MOVE)
         self._shape: tuple[int, bool] | None = None
+        self.use([])
         self._lookahead: Lookahead | None = None
         self._pace = 1  # Transitions that fit in the response time.
         self.noisy = False
@@ -105,10 +104,16 @@ class Chain:
 
     def jump(self, point: Floats, density: Floats) -> None:
         """Move the step's own variables to a point that ``evaluate`` has seen."""
-        self.counters[Counter.STALE] |= not np.array_equal(point, self.current[: len(point)])
-        self.current[: len(point)] = point
+        if not np.array_equal(point, self.current[: len(point)]):
+            self.current[: len(point)] = point
+            self.given[:] = self._values[:] = self.layout.values_from_states(self.current[None])[0]
         self._density[:] = density
-        self._shape = None
+
+    def follow(self, values: Floats) -> None:
+        """Go to PyMC's values, where another step has left them."""
+        self.given[:] = values
+        self.buffers(*self._shape or (1, False))
+        self.advance(0)
 
     def use(
         self,
@@ -118,7 +123,7 @@ class Chain:
         schedule: Sequence[int] | None = None,
     ) -> None:
         """From now on pick among these moves: at random by ``shares``, or else in turn."""
-        rows = [row.kind for row in self._tallies]
+        rows = [row.kind for row in self.tallies]
         self.moves = list(moves)
         self._records = np.zeros(len(moves), dtype=kernel.MOVE)
         for name in ("index", "kind", "width", "narrowest", "widest", "goal", "turns"):
@@ -154,6 +159,17 @@ class Chain:
         buffers = self.buffers(steps, log)
         self.advance(draws * steps, promised * steps)
         return Block(*(array[:draws] for array in buffers))
+
+    def stand_still(self, draws: int) -> Block:
+        """Up to this many draws that make no transition."""
+        block = Block(*(array[:draws] for array in self.buffers(1, False)))
+        block.states[:] = self.current[: self.layout.size]
+        block.values[:] = self._values[: self.layout.value_size]
+        block.scalars[:] = np.nan
+        block.tallies[..., [Tally.PROPOSED, Tally.ACCEPTED, Tally.NAN]] = 0
+        block.weights[:] = 0
+        block.weights[:, [Weight.LOG_SUM, Weight.LOG_LARGEST]] = -np.inf
+        return block
 
     def advance(self, transitions: int, promised: int = 0) -> bool:
         """Fill the buffers from the top, starting at ``given``. Returns whether the chain moved."""
@@ -199,9 +215,9 @@ class Chain:
     def _allocate(self, steps: int, log: bool) -> None:
         size, row = self.layout.size, COLUMNS + 2 * self.layout.size
         draws = max(1, min(4096, _BLOCK_NUMBERS // (row * (steps if log else 1))))
-        tallies = np.zeros((draws, len(self._tallies), len(Tally)), dtype=np.float32)
+        tallies = np.zeros((draws, len(self.tallies), len(Tally)), dtype=np.float32)
         described = [Tally.KIND, Tally.DIMENSION, Tally.WIDTH]
-        tallies[..., described] = [(t.kind, t.dimension, t.width) for t in self._tallies]
+        tallies[..., described] = [(t.kind, t.dimension, t.width) for t in self.tallies]
         buffers = self._buffers = Block(
             states=np.empty((draws, size)),
             values=np.empty((draws, self.layout.value_size)),

@@ -35,7 +35,6 @@ class Counter(IntEnum):
     CALLS = 2
     NANS = 3
     STALE = 4  # Whether the chain has moved since `values` was written.
-    RELOADS = 5  # How often the chain was handed a point other than its own.
 
 
 class State(NamedTuple):
@@ -200,7 +199,6 @@ def _take_given_point(chain: State) -> None:
     _convert(chain, 0, chain.given, chain.current)
     _copy(chain.current, chain.candidate, len(chain.current))
     chain.density[0], chain.density[1] = _evaluate(chain, chain.current)
-    chain.counters[Counter.RELOADS.value] += 1
 
 
 @inner

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pymc_mhext.adaptation.covariance import effective_size, regularised_root
-from pymc_mhext.adaptation.windows import History, Tuner, Window, rehearse
-from pymc_mhext.arrays import Floats
+from pymc_mhext.adaptation.windows import History, Tuner, Tuning, Window, rehearse
+from pymc_mhext.arrays import Flags, Floats
 from pymc_mhext.chain import Chain
-from pymc_mhext.move import Move
+from pymc_mhext.move import Move, TallyRow
 from pymc_mhext.proposals.discrete import transfers
 from pymc_mhext.proposals.normal import best_acceptance, element_walks, joint_walk
+from pymc_mhext.stats import Kind
 from pymc_mhext.target import Layout
 from pymc_mhext.target.variables import keeps_sum
 
@@ -27,13 +28,13 @@ class NormalSweep:
         self._root = scales[self._continuous] if root is None else root
         self._joint = self._joint_walk(self._root)
         self._integer_moves = integer_walks(layout, scales)
-        self.length = len(self._joint) + len(self._integer_moves)
+        self.length = sweep_length(layout)
         chain.use([*self._joint, *self._integer_moves])
 
     def fixed(self, tune: int, sweeps: int) -> Tuner:
         """Leave the walk exactly as it was given."""
         yield Window(tune, sweeps * self.length)
-        return sweeps * self.length
+        return Tuning(sweeps * self.length)
 
     def tuned(self, tune: int, sweeps: int, may_rehearse: bool) -> Tuner:
         """Learn the walk. A rehearsal makes up for ``tune`` being short, where calls are cheap."""
@@ -49,7 +50,7 @@ class NormalSweep:
         for move in moves:
             move.goal = 0.0
         self._chain.use(moves)
-        return steps
+        return Tuning(steps)
 
     def _learn(self, draws: int, steps: int) -> Iterator[Window]:
         layout, size = self._chain.layout, len(self._continuous)
@@ -94,6 +95,28 @@ class NormalSweep:
         if not len(self._continuous):
             return []
         return [joint_walk(self._continuous, root, self._chain.layout.angles)]
+
+
+def sweep_length(layout: Layout) -> int:
+    """The transitions in one sweep."""
+    return int(layout.integers.sum()) + (not layout.integers.all())
+
+
+def sweep_tallies(layout: Layout, fixed_scales: Floats | None) -> list[TallyRow]:
+    """The kinds of move that a sweep makes. One that is tuned has no fixed scales."""
+
+    def width(elements: Flags) -> float:
+        return np.nan if fixed_scales is None else np.exp(np.log(fixed_scales[elements]).mean())
+
+    continuous, summed = ~layout.integers, layout.mask(lambda slot: keeps_sum(slot.variable))
+    alone, rows = layout.integers & ~summed, []
+    if continuous.any():
+        rows.append(TallyRow(Kind.WALK, int(continuous.sum()), width(continuous)))
+    if alone.any() or (fixed_scales is None and continuous.sum() > 1):
+        rows.append(TallyRow(Kind.ELEMENT, 1, width(alone)))
+    if summed.any():
+        rows.append(TallyRow(Kind.TRANSFER, 2))
+    return rows
 
 
 def integer_walks(layout: Layout, widths: Floats) -> list[Move]:

@@ -47,9 +47,16 @@ class Window(NamedTuple):
     history: History | None = None
 
 
+class Tuning(NamedTuple):
+    """What a tuner decided."""
+
+    steps: int  # Transitions in each later draw.
+    choices: str = ""  # For the log.
+    doubt: str = ""  # For a warning.
+
+
 # A tuner yields windows that add up to PyMC's tuning draws, and resumes as each is finished.
-# It returns the number of transitions in each later draw.
-type Tuner = Generator[Window, None, int]
+type Tuner = Generator[Window, None, Tuning]
 
 
 def rehearse(chain: Chain, windows: Iterator[Window] | list[Window]) -> None:

@@ -24,7 +24,7 @@ from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.type import DenseTensorType
 
 from pymc_mhext.native.python_ops import route_through_python
-from pymc_mhext.native.routine import Routine, locate
+from pymc_mhext.native.routine import Routine, locate, stream_address
 from pymc_mhext.native.vector_math import VECTOR_REWRITES
 
 _MODE = NUMBA.including("random_make_inplace", "local_check_parameter_to_ninf_switch").register(
@@ -71,7 +71,7 @@ def compile_graph(
     for position in range(len(outputs), len(graph.outputs)):
         # A graph that drew from a copy of the generator would repeat its draws for ever.
         lines += [
-            f"if out[{position}].bit_generator.state != rng.bit_generator.state:",
+            f"if stream(out[{position}].bit_generator) != stream(rng.bit_generator):",
             "    raise NotImplementedError('This distribution cannot share a random generator.')",
         ]
     pair = [f"out[{i}].item()" if i < len(scalars) else "0.0" for i in range(2)]
@@ -79,7 +79,9 @@ def compile_graph(
     return Routine(_link(graph, lines), arrays, keep=callables)
 
 
-def _rewrite(named: dict[Variable, str], outputs: list[Variable]) -> tuple[FunctionGraph, list[Any]]:
+def _rewrite(
+    named: dict[Variable, str], outputs: list[Variable]
+) -> tuple[FunctionGraph, list[Any]]:
     """Optimise the graph. Also return what to pass for each input: a name or an array."""
     inputs: dict[Variable, Any] = dict(named)
     replacements = {}
@@ -131,6 +133,7 @@ def _link(graph: FunctionGraph, lines: list[str]) -> Any:
         settings = f"{key}{source}{pytensor.config.numba__fastmath}{pytensor.__version__}"
         key = sha256(settings.encode() + _SOURCES).hexdigest()
     names = {"graph": function, "carray": numba.carray, "locate": locate, "np": np}
+    names["stream"] = stream_address
     entry = compile_numba_function_src(source, "entry", globals() | names, cache_key=key)
     cache = key is not None and pytensor.config.numba__cache
     return numba.njit(entry, cache=cache, no_cpython_wrapper=True, no_cfunc_wrapper=True)

@@ -129,6 +129,16 @@ def pointer(typing: Any, address: Any) -> Any:
 
 
 @intrinsic
+def stream_address(typing: Any, bit_generator: Any) -> Any:
+    """Where a bit generator keeps its state, which tells it from a copy."""
+
+    def generate(target: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return cgutils.create_struct_proxy(bit_generator)(target, builder, values[0]).state
+
+    return types.uintp(bit_generator), generate
+
+
+@intrinsic
 def _table_entry(typing: Any, context: Any, row: Any, column: Any) -> Any:
     def generate(target: Any, builder: Any, signature: Any, values: Any) -> Any:
         context, row, column = values

@@ -102,7 +102,7 @@ def off_surface(name: str) -> ValueError:
     """The error for a proposal that ignores a constraint such as a simplex's."""
     return ValueError(
         f"The elements of {name!r} are tied together, as on a simplex, and this proposal leaves "
-        "that surface, so nothing would ever be accepted. Pass space=\"unconstrained\" to propose "
+        'that surface, so nothing would ever be accepted. Pass space="unconstrained" to propose '
         "in PyMC's transformed space instead."
     )
 

@@ -10,7 +10,13 @@ import numpy as np
 from pymc_mhext.arrays import Floats, Integers
 from pymc_mhext.kernel import Counter
 from pymc_mhext.native.routine import Pair, Rng, python_routine
-from pymc_mhext.proposals.user import UserProposal, label_of, repeats, require_matching_kind, span_of
+from pymc_mhext.proposals.user import (
+    UserProposal,
+    label_of,
+    repeats,
+    require_matching_kind,
+    span_of,
+)
 from pymc_mhext.target import Slot
 
 _BATCH = 1024  # A SciPy call costs about 50 µs, however few numbers it handles.

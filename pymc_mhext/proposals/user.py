@@ -19,7 +19,8 @@ from pymc_mhext.native.routine import (
 )
 from pymc_mhext.proposals.numerics import helper
 from pymc_mhext.stats import Kind
-from pymc_mhext.target import Slot
+from pymc_mhext.target import Layout, Slot
+from pymc_mhext.target.identity import digest
 from pymc_mhext.target.variables import list_names
 
 
@@ -101,6 +102,13 @@ def require_matching_kind(slots: Sequence[Slot], discrete: bool) -> None:
                 f"{'an integer' if slot.integer else 'continuous'}. Give it a {wanted} proposal; "
                 "a dict gives each variable its own."
             )
+
+
+def fingerprint(proposals: Sequence[UserProposal], layout: Layout) -> dict[str, str]:
+    """A hash of what the proposals draw from the default start, for a checkpoint to compare."""
+    states = np.tile(layout.states_from_values(layout.default_values[None]), (16, 1))
+    draws = [proposal.sample(states, np.random.default_rng(0)) for proposal in proposals]
+    return {"proposal": digest(draw.astype(np.float32) for draw in draws)}
 
 
 def joint_move(proposals: Sequence[UserProposal], kind: Kind, symmetric: bool = False) -> Move:

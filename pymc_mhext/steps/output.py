@@ -1,6 +1,6 @@
 """Turning the kernel's blocks into the points and statistics that PyMC's trace stores."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -8,8 +8,9 @@ import numpy as np
 from pymc.stats.convergence import SamplerWarning, WarningType
 
 from pymc_mhext import stats
+from pymc_mhext.adaptation.windows import Window
 from pymc_mhext.arrays import Floats, Point
-from pymc_mhext.chain import Block
+from pymc_mhext.chain import Block, Chain
 from pymc_mhext.kernel import COLUMNS
 from pymc_mhext.move import TallyRow
 from pymc_mhext.stats import Column, Evidence, Kind, Reason, Tally, Weight, stat_name
@@ -25,7 +26,8 @@ class Output:
     def __init__(
         self, name: str, layout: Layout, tallies: Sequence[TallyRow], rows: int, evidence: Evidence
     ) -> None:
-        self.layout, self.rows, self.evidence = layout, rows, evidence
+        self.name, self.layout, self.rows, self.evidence = name, layout, rows, evidence
+        self.order = 0  # The step's place among those of the chain.
         self.has_weights = any(row.kind == Kind.INDEPENDENCE for row in tallies)
         kinds: list[tuple[str, Any, tuple[int, ...]]] = [
             (stats.ACCEPTANCE, np.float64, ()),
@@ -46,12 +48,15 @@ class Output:
 
     def dtypes(self) -> dict[str, np.dtype]:
         """The form in which PyMC's default trace needs array-valued statistics."""
-        return {name: np.dtype((dtype, tuple(shape))) for name, (dtype, shape) in self.shapes.items()}
+        return {
+            name: np.dtype((dtype, tuple(shape))) for name, (dtype, shape) in self.shapes.items()
+        }
 
-    def draws(self, block: Block, point: Point, state: Floats, order: int) -> Iterator[Draw]:
+    def draws(self, block: Block, point: Point, state: Floats) -> Iterator[Draw]:
         """Each draw's point, statistics, and point as bytes. ``point`` has the other variables."""
         count = len(block.values)
-        fields = [(name, value.dtype, value.shape) for name, value in point.items()]
+        dtypes = {slot.name: slot.variable.dtype for slot in self.layout.value_slots}
+        fields = [(name, dtypes[name], np.shape(value)) for name, value in point.items()]
         packed = np.empty(count, dtype=fields)
         variables = []
         for name, value in point.items():
@@ -59,22 +64,62 @@ class Output:
             variables.append(_rows(packed[name].copy()))
         columns: list[Any] = [*block.scalars.T.tolist(), block.tallies.copy()]
         if self.has_weights:
+            block.weights[:, Weight.EVIDENCE] = self.evidence
             columns.append(block.weights.copy())
-            columns[-1][:, Weight.EVIDENCE] = self.evidence
         if self.rows:
-            columns += self._record(block.log, state, order)
+            columns += self._record(block.log, state)
         # Built lazily and in C, since at a few microseconds a draw this is a real cost.
         points = map(dict, map(zip, repeat(list(point)), zip(*variables, strict=True)))
         statistics = map(dict, map(zip, repeat(self.names), zip(*columns, strict=True)))
         return zip(points, statistics, packed.view(f"V{packed.itemsize}").tolist(), strict=True)
 
-    def _record(self, log: Floats, state: Floats, order: int) -> list[Floats]:
+    def needs_log(self, window: Window) -> bool:
+        """Whether the kernel must keep each transition of this window."""
+        return bool(self.rows) or (window.history is not None and window.history.with_candidates)
+
+    def one_at_a_time(self, chain: Chain, window: Window) -> Callable[[Point], tuple[Point, Stats]]:
+        """A function that makes one draw at the least cost, for a step that takes turns."""
+        steps, history = window.steps, window.history
+        if steps:
+            block = Block(*(array[:1] for array in chain.buffers(steps, self.needs_log(window))))
+        else:
+            block = chain.stand_still(1)
+        block.weights[:, Weight.EVIDENCE] = self.evidence
+        inputs = [(slot.name, slot.view(chain.given)) for slot in self.layout.value_slots]
+        outputs = [(n, s.view(block.values[0]), s.variable.dtype) for n, s in self._own.items()]
+        scalars, tallies, weights = block.scalars[0], block.tallies[0], block.weights[0]
+        acceptance_key, hastings_key, moves_key, *other_keys = self.names
+        weights_key = other_keys.pop(0) if self.has_weights else None
+
+        def draw(point: Point) -> tuple[Point, Stats]:
+            for name, view in inputs:
+                view[...] = point[name]
+            if steps and chain.advance(steps):
+                point = point.copy()
+                for name, view, dtype in outputs:
+                    point[name] = view.astype(dtype)
+            acceptance, hastings = scalars.tolist()
+            row = {acceptance_key: acceptance, hastings_key: hastings, moves_key: tallies.copy()}
+            if weights_key:
+                row[weights_key] = weights.copy()
+            if other_keys:
+                for key, [value] in zip(
+                    other_keys, self._record(block.log, chain.current), strict=True
+                ):
+                    row[key] = value
+            if history is not None:
+                history.add(block)
+            return point, row
+
+        return draw
+
+    def _record(self, log: Floats, state: Floats) -> list[Floats]:
         count, size = len(log), self.layout.size
         if not log.shape[1]:
             log = np.full((count, self.rows, COLUMNS + 2 * size), np.nan)
             log[..., Column.REASON] = Reason.NONE
         columns = [log[..., :COLUMNS].copy()]
-        columns[0][..., Column.STEP_ORDER] = order
+        columns[0][..., Column.STEP_ORDER] = self.order
         states = np.tile(state, (count * self.rows, 1))
         for side in (log[..., COLUMNS : COLUMNS + size], log[..., COLUMNS + size :]):
             states[:, :size] = side.reshape(-1, size)

@@ -1,20 +1,28 @@
 """Handing a chain's draws to PyMC one at a time, while making them in blocks."""
 
 from collections.abc import Callable, Iterator
-from itertools import compress, count
+from itertools import compress
 from operator import length_hint
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_mhext.adaptation.windows import Tuner, Window
+from pymc_mhext.adaptation.windows import Tuner, Tuning, Window
 from pymc_mhext.arrays import Floats, Point
 from pymc_mhext.chain import Block, Chain
-from pymc_mhext.kernel import Counter
-from pymc_mhext.stats import Tally, Weight
+from pymc_mhext.steps.health import summarise_chain, summarise_tuning
 from pymc_mhext.steps.output import Draw, Output, Stats, StatsWithMessage
 from pymc_mhext.steps.start import noisy_beside_others
 
 _WEIGHTS_KEPT = 200_000  # Enough to judge a proposal's tails.
+
+
+class _Unsettled(NamedTuple):
+    """A block that is being handed out."""
+
+    block: Block
+    before: Any  # The chain's snapshot.
+    remaining: Iterator[int]
 
 
 class Run:
@@ -24,113 +32,101 @@ class Run:
     given back its own last point. If another step moves that point, it rewinds and stops doing so.
     """
 
-    def __init__(
-        self,
-        chain: Chain,
-        output: Output,
-        tuner: Tuner,
-        lengths: tuple[int, int],
-        order: int,
-        on_tuned: Callable[[int], str],
-        on_finished: Callable[["Run"], tuple[str, str]],
-    ) -> None:
-        self.chain, self._output, self._order = chain, output, order
-        self._on_tuned, self._on_finished = on_tuned, on_finished
+    def __init__(self, chain: Chain, output: Output, tuner: Tuner, tune: int, draws: int) -> None:
+        self.chain, self._output = chain, output
         self.ready: Iterator[Draw] = iter(())
-        self.expected = b""
-        self.weights: list[Floats] = []
-        self.steps = 0  # Transitions in each draw after tuning.
-        self._windows = self._schedule(tuner, *lengths)
-        self._window = Window(0, 0)
+        self.expected = b""  # The last point handed out, if more draws may be ready.
+        self._windows = self._schedule(tuner, draws)
+        self._window: Window | None = None
         self._left = 0  # Draws of the window that are not yet made.
-        self._to_go = sum(lengths)
+        self._to_go = tune + draws
         self._ahead = chain.layout.covers_model
-        self._unsettled: tuple[Block, object, Iterator[int]] | None = None
+        self._unsettled: _Unsettled | None = None
+        self._one_draw: Callable[[Point], tuple[Point, Stats]] | None = None
+        self._tuning: Tuning | None = None
         self._note = ""
-        self._inputs = [(slot.name, slot.view(chain.given)) for slot in chain.layout.value_slots]
-        self._single: Callable[[Point], tuple[Point, Stats]] | None = None
+        self._weights: list[Floats] = []
+        self._weights_wanted = _WEIGHTS_KEPT if output.has_weights else 0
 
     def draw(self, point: Point) -> tuple[Point, Stats]:
         """The next draw, when none is ready or ``point`` is not the last one handed out."""
-        if self._single is not None and self._left > 1:
+        if self._one_draw is not None and self._left and self._to_go > 1:
             self._left -= 1
             self._to_go -= 1
-            return self._single(point)
+            return self._one_draw(point)
+
         self._settle()
-        while not self._left:
-            self._single = None
+        if self._window is not None:
+            self._take(point)
+        while self._window is None or not self._left:
             self._window = next(self._windows)
             self._left = self._window.draws
-        self._load(point)
-        block = self._make_block()
-        self._left -= len(block.values)
-        self._to_go -= len(block.values)
-
-        point = {name: np.asarray(value) for name, value in point.items()}
-        draws = self._output.draws(block, point, self.chain.current, self._order)
-        self.ready = compress(draws, self._unsettled[2]) if self._unsettled else draws
-        point, statistics, self.expected = next(self.ready)
+        point, statistics = self._first_of_block(point, self._window)
+        if not self._ahead:
+            self._settle()
+            self._one_draw = self._output.one_at_a_time(self.chain, self._window)
         message, level, self._note = self._note, "info", ""
         if not self._to_go:
             self._settle()
-            closing, level = self._on_finished(self)
-            message = " ".join(filter(None, [message, closing]))
-        return point, StatsWithMessage(statistics, message, level) if message else statistics
+            if self.chain.ledger is not None:
+                self.chain.ledger.close()
+            closing, level = summarise_chain(self.chain, self._tuning, self._weights)
+            message = f"{message} {closing}".strip()
+        if message:
+            return point, StatsWithMessage(statistics, f"{self._output.name}: {message}", level)
+        return point, statistics
 
-    def _schedule(self, tuner: Tuner, tune: int, draws: int) -> Iterator[Window]:
-        self.steps = yield from tuner
+    def _schedule(self, tuner: Tuner, draws: int) -> Iterator[Window]:
+        self._tuning = yield from tuner
         self.chain.reset_totals()
-        self._note = self._on_tuned(self.steps)
-        for _ in count():  # Once, unless `step` is called by hand beyond the end.
-            yield Window(max(draws, 1), self.steps)
+        self._note = summarise_tuning(self.chain, self._tuning)
+        while True:  # Once, unless `step` is called by hand beyond the end.
+            yield Window(draws or 1000, self._tuning.steps)
 
-    def _load(self, point: Point) -> None:
-        chain = self.chain
-        if chain.noisy:
-            if not np.array_equal(chain.layout.flatten(point), chain.given):
+    def _take(self, point: Point) -> None:
+        values = self.chain.layout.flatten(point)
+        if not np.array_equal(values, self.chain.given):
+            if self.chain.noisy:
                 raise noisy_beside_others()
-        elif self.expected:  # At the first draw, the chain may have left the start already.
-            for name, view in self._inputs:
-                view[...] = point[name]
-
-    def _make_block(self) -> Block:
-        chain, (_, steps, history) = self.chain, self._window
-        if not steps:
-            return self._stand_still()
-        log = bool(self._output.rows) or (history is not None and history.with_candidates)
-        # The last draw is made alone, since it carries the verdict on all the others.
-        size = max(1, min(chain.block_size(steps, log), self._left, self._to_go - 1))
-        reloads = chain.counters[Counter.RELOADS]
-        if not self._ahead:
-            size = 1
-        saved = chain.snapshot() if size > 1 else None
-        block = chain.run(size, steps, log, promised=(self._left - size) * self._ahead)
-        if size == 1 and chain.counters[Counter.RELOADS] > reloads:
             self._ahead = False
-        self._unsettled = (block, saved, iter(range(1, size + 1)))
-        if not (self._ahead or log or history):
-            self._single = self._one_at_a_time(steps)
-        return block
+            self.chain.follow(values)
+
+    def _first_of_block(self, point: Point, window: Window) -> tuple[Point, Stats]:
+        chain, steps = self.chain, window.steps
+        # The last draw is made alone, since it carries the verdict on all the others.
+        size = min(self._left, max(1, self._to_go - 1)) if self._ahead else 1
+        if steps:
+            log = self._output.needs_log(window)
+            size = min(size, chain.block_size(steps, log))
+            before = chain.snapshot() if size > 1 else None
+            block = chain.run(size, steps, log, promised=(self._left - size) * self._ahead)
+        else:
+            before, block = None, chain.stand_still(size)
+        size = len(block.values)
+        self._left -= size
+        self._to_go -= size
+        self._unsettled = _Unsettled(block, before, iter(range(1, size + 1)))
+        draws = self._output.draws(block, point, chain.current)
+        self.ready = compress(draws, self._unsettled.remaining)
+        point, statistics, expected = next(self.ready)
+        self.expected = expected if size > 1 else b""
+        return point, statistics
 
     def _settle(self) -> None:
         """Count the draws that were handed out, and take back any that were not."""
-        if self._unsettled is None:
+        if self._unsettled is None or self._window is None:
             return
-        (block, saved, remaining), self._unsettled = self._unsettled, None
-        if unused := length_hint(remaining):
-            self._ahead, self.ready = False, iter(())
-            self._left += unused
-            self._to_go += unused
-            self.chain.restore(saved)
-            used, steps = len(block.values) - unused, self._window.steps
-            block = self.chain.run(used, steps, log=bool(block.log.shape[1]))
+        (block, before, remaining), self._unsettled = self._unsettled, None
+        self.ready, self.expected = iter(()), b""
+        unused = length_hint(remaining)
+        self._left += unused
+        self._to_go += unused
+        if unused and before is not None:
+            self.chain.restore(before)
+            used, log = len(block.values) - unused, self._output.needs_log(self._window)
+            block = self.chain.run(used, self._window.steps, log)
         if self._window.history is not None:
             self._window.history.add(block)
-        if self.steps and self._ahead and sum(map(len, self.weights[-1:])) < _WEIGHTS_KEPT:
-            self.weights.append(block.weights.copy())
-
-    def _stand_still(self) -> Block:
-        chain = self.chain
-        chain.buffers(1, False)
-        chain.advance(0)
-        return chain.still(min(self._left, 4096) if self._ahead else 1)
+        if self._tuning is not None and self._ahead and self._weights_wanted > 0:
+            self._weights.append(block.weights.copy())
+            self._weights_wanted -= len(block.weights)

@@ -48,7 +48,12 @@ def is_default_start(chain: Chain) -> bool:
     return np.array_equal(chain.given[own], chain.layout.default_values[own])
 
 
-def jittered(chain: Chain) -> Iterator[Floats]:
+def jitter_start(chain: Chain) -> None:
+    """Disperse the start, but no further down the density than a walk soon climbs back."""
+    move_to_first(chain, _jittered(chain), floor=chain.log_density - 5 - 2 * chain.layout.size)
+
+
+def _jittered(chain: Chain) -> Iterator[Floats]:
     """States ever closer to the start, from a uniform jitter of one in the unconstrained space."""
     layout = chain.layout
     movable = np.zeros(len(chain.given))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pytensor.tensor as pt
+from pymc.distributions.simulator import SimulatorRV
 from pymc.logprob.basic import conditional_logp
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.graph.basic import Variable
@@ -55,6 +56,7 @@ class Target:
         self.first_costly = len(priors) + (len(likelihood) if python else 0)
         self._generators: dict[tuple[int, int], object] = {}
         self.python_ops = {op for terms in python for term in terms for op in term.python}
+        self.draws_noise = any(isinstance(op, SimulatorRV) for op in self.python_ops)
 
     def log_prior(self, states: Floats) -> Floats:
         """The log density of each row in the state's own space, without the likelihood."""
@@ -125,7 +127,10 @@ def _plan_stages(layout: Layout) -> tuple[list[list[Term]], list[list[Term]], li
             priors[0].append(Term(slot.name, pt.switch(holds, 0.0, -np.inf)))
     for variable in model.free_RVs:
         # The other variables stay in PyMC's space, where their Jacobians may depend on ours.
-        if variable not in layout.variables and (extra := layout.log_jacobian(variable)) is not None:
+        if (
+            variable not in layout.variables
+            and (extra := layout.log_jacobian(variable)) is not None
+        ):
             priors[0].append(Term(variable.name, extra))
     compiled = [*constraints, *([likelihood] if likelihood else [])]
     return [priors[depth] for depth in sorted(priors)], compiled, _share_calls(python)

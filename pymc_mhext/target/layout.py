@@ -51,7 +51,7 @@ class Slot:
 
     def view(self, flat: np.ndarray) -> np.ndarray:
         """The variable's part of a vector, or of each row, in its own shape."""
-        return flat[..., self.span].reshape(*flat.shape[:-1], *self.shape)
+        return flat[..., self.span].reshape(flat.shape[:-1] + self.shape)
 
     def read(self, flat: Variable) -> Variable:
         """The variable's part of a symbolic vector, in its own shape and dtype."""
@@ -246,7 +246,9 @@ class Layout:
         if None not in natural.type.shape:
             return natural.type.shape
         at = {self.values: self.default_values}
-        return tuple(map(int, natural.shape.eval(at, mode="FAST_COMPILE", on_unused_input="ignore")))
+        return tuple(
+            map(int, natural.shape.eval(at, mode="FAST_COMPILE", on_unused_input="ignore"))
+        )
 
 
 def as_tensor(variable: Any) -> Variable:

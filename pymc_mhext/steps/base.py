@@ -1,0 +1,270 @@
+"""PyMC's step protocol."""
+
+import os
+import pickle
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import psutil
+import pymc as pm
+from pymc.step_methods.compound import BlockedStep, CompoundStep, StepMethodState
+from pymc.util import get_random_generator
+from pytensor.graph.basic import Variable
+from rich.progress import TextColumn
+from rich.table import Column
+
+from pymc_mhext import pickling, stats
+from pymc_mhext.arrays import Point
+from pymc_mhext.chain import Chain
+from pymc_mhext.evaluation.checkpoint import Checkpoint
+from pymc_mhext.evaluation.journal import JournalWriter
+from pymc_mhext.evaluation.ledger import Ledger
+from pymc_mhext.evaluation.workers import Workers
+from pymc_mhext.steps import naming
+from pymc_mhext.steps.arguments import choose_variables, is_by_variable, read_count
+from pymc_mhext.steps.output import Output, Stats
+from pymc_mhext.steps.plan import Plan, warn_of_costly_deterministics
+from pymc_mhext.steps.run import Run
+from pymc_mhext.steps.start import is_default_start, start_chain
+from pymc_mhext.target import Layout, Space, Target
+from pymc_mhext.target.identity import density_sources
+
+_TRACE_COPIES = 2  # PyMC holds each chain's statistics, and then stacks them.
+_BOUND_TO_PROCESS = ("_plan", "_output", "_run", "_workers", "_checkpoint", "_executor")
+
+
+class MetropolisHastings(BlockedStep):
+    """Everything that the three steps share. A subclass reads its arguments and makes a plan."""
+
+    kind: ClassVar[str]
+    _state_class = StepMethodState
+
+    def __new__(cls, vars: Any = None, **options: Any) -> Any:
+        if options.get("blocked") in (None, True):
+            return object.__new__(cls)
+        model = pm.modelcontext(options.get("model"))
+        keyed = next((k for k, value in options.items() if is_by_variable(model, value)), "")
+        variables, setting = choose_variables(model, vars, options.get(keyed))
+        steps = []
+        for variable in variables:
+            own = {"blocked": True} | ({keyed: {variable: setting[variable]}} if keyed else {})
+            if options.get("name"):
+                own["name"] = f"{options['name']}_{variable.name}"
+            steps.append(cls([variable], **options | own))
+        return CompoundStep(steps)
+
+    def __init__(
+        self,
+        model: pm.Model,
+        variables: Sequence[Variable],
+        space: Space,
+        steps_per_draw: int | None,
+        *,
+        record: bool = False,
+        jitter: bool = True,
+        check: bool = True,
+        name: str | None = None,
+        executor: Executor | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        rng: Any = None,
+        initial_point: Point | None = None,
+        compile_kwargs: dict[str, Any] | None = None,
+        blocked: bool = True,
+    ) -> None:
+        # The kernel always compiles with Numba and jointly, so PyMC's last three change nothing.
+        if executor is not None and not isinstance(executor, Executor):
+            raise TypeError(
+                f"executor must be a concurrent.futures.Executor, not {executor!r}. For Dask, pass "
+                "client.get_executor()."
+            )
+        self.model, self._variables, self._space = model, list(variables), space
+        self.vars = [model.rvs_to_values[variable] for variable in variables]
+        self.name = naming.choose_name(self, name, self.kind, variables)
+        self.rng, self.tune = get_random_generator(rng), True
+        self._steps = (
+            None if steps_per_draw is None else read_count("steps_per_draw", steps_per_draw)
+        )
+        self._record, self._jitter, self._check = record, jitter, check
+        self._executor, self._has_executor, self._process = executor, bool(executor), os.getpid()
+        self._checkpoint_path = (
+            None if checkpoint is None else Path(checkpoint).expanduser().absolute()
+        )
+        self._sources = [variable.name for variable in density_sources(model)]
+        self._run: Run | None = None
+        self._workers: Workers | None = None
+        self._chain_setup: tuple[int, int, int] | None = None
+        self._chains, self._interrupted = 2, False
+
+        self._compile(check)
+        self._shapes = [slot.shape for slot in self._plan.target.layout.value_slots]
+        self.stats_dtypes_shapes = self._output.shapes
+        self.stats_dtypes = [self._output.dtypes()]
+        warn_of_costly_deterministics(self._plan.target)
+        naming.hold_name(self)
+
+    @abstractmethod
+    def _make_plan(self, target: Target) -> Plan:
+        """Choose the moves. Called again in a spawned process, and when the data changes."""
+
+    def setup_chain(self, rng: Any, tune: int, draws: int) -> None:
+        """Forget any earlier chain. PyMC calls this before each one."""
+        super().setup_chain(rng, tune, draws)
+        self.tune, self._run = bool(tune), None
+        try:
+            self._require_own_process()
+            self._follow_model()
+            self._require_memory(tune + draws)
+        except BaseException:
+            naming.end_line_up()
+            raise
+        order = naming.join_line_up(self.name, self.rng.bit_generator.seed_seq)
+        self._chain_setup = (tune, draws, order)
+
+    def step(self, point: Point) -> tuple[Point, list[Stats]]:
+        """Make one draw from ``point``."""
+        run = self._run
+        try:
+            if run is None:
+                run = self._run = self._begin_chain(point)
+            elif run.expected and _as_bytes(point) == run.expected:
+                for point, statistics, run.expected in run.ready:  # noqa: B020
+                    return point, [statistics]
+            point, statistics = run.draw(point)
+        except BaseException as error:
+            self._interrupted = isinstance(error, KeyboardInterrupt)
+            self._run = None
+            if run is not None and run.chain.ledger is not None:
+                run.chain.ledger.close()
+            raise
+        return point, [statistics]
+
+    def _compile(self, check: bool) -> None:
+        target = Target(Layout(self.model, self._variables, self._space))
+        plan = self._make_plan(target)
+        self._workers, self._checkpoint = None, None
+        if self._checkpoint_path is not None:
+            settings = {"step": type(self).__name__, "steps_per_draw": str(self._steps or "auto")}
+            settings |= {"jitter": str(bool(self._jitter)), **plan.settings}
+            self._checkpoint = Checkpoint(
+                self._checkpoint_path, target, settings, plan.fingerprints
+            )
+        if check and plan.check is not None:
+            ledger = self._open_ledger(target, self._checkpoint and self._checkpoint.open_pilot())
+            try:
+                plan.check(ledger)
+            finally:
+                if ledger is not None:
+                    ledger.close()
+        rows = (self._steps or 1) * plan.sweep if self._record else 0
+        self._output = Output(self.name, target.layout, plan.tallies, rows, plan.evidence())
+        self._plan = plan
+
+    def _begin_chain(self, point: Point) -> Run:
+        if self._interrupted:
+            raise KeyboardInterrupt  # PyMC would go on to the next chain.
+        if self._chain_setup is None:
+            self.setup_chain(self.rng, 1000 * self.tune, 0)
+        assert self._chain_setup is not None
+        naming.end_line_up()
+        tune, draws, self._output.order = self._chain_setup
+        target = self._plan.target
+        journal, seed, start = None, int(self.rng.integers(2**63)), target.layout.flatten(point)
+        if self._checkpoint is not None:
+            origin = self.rng.bit_generator.seed_seq
+            journal, seed, start = self._checkpoint.open_chain(origin, seed, tune, start)
+        ledger = self._open_ledger(target, journal)
+        chain = Chain(target, self._plan.tallies, np.random.SeedSequence(seed), ledger)
+        start_chain(chain, start)
+        if ledger is not None:
+            ledger.check_workers(chain.current, chain.noisy)
+        if self._checkpoint is not None and chain.noisy:
+            self._checkpoint.note_noise()
+        disperse = bool(self._jitter and tune and is_default_start(chain))
+        return Run(chain, self._output, self._plan.tuner(chain, tune, disperse), tune, draws)
+
+    def _open_ledger(self, target: Target, journal: JournalWriter | None) -> Ledger | None:
+        if self._executor is not None and self._workers is None:
+            self._workers = Workers(self._executor, target)
+        if self._workers is None and journal is None:
+            return None
+        return Ledger(target, self._workers, journal)
+
+    def _follow_model(self) -> None:
+        if [variable.name for variable in density_sources(self.model)] != self._sources:
+            raise ValueError(
+                f"The model has gained a variable or a Potential since the step {self.name!r} was "
+                "built, which it would ignore. Build the step after the whole model."
+            )
+        unpickled = self._plan is None
+        if unpickled or self._plan.is_stale():
+            self._compile(self._check and not unpickled)
+        if [slot.shape for slot in self._plan.target.layout.value_slots] != self._shapes:
+            raise ValueError(
+                f"New data has changed the shape of a variable since the step {self.name!r} was "
+                "built. Build the step again."
+            )
+
+    def _require_own_process(self) -> None:
+        if self._has_executor and (self._executor is None or os.getpid() != self._process):
+            raise ValueError(
+                "An executor works only in the process that made it, but pm.sample runs chains in "
+                "other processes when cores > 1. Pass pm.sample(cores=1): the executor's workers "
+                "then share each chain's likelihood calls."
+            )
+
+    def _require_memory(self, draws: int) -> None:
+        size = self._output.bytes_per_draw * draws * self._chains * _TRACE_COPIES
+        if self._record and size > (available := psutil.virtual_memory().available):
+            raise ValueError(
+                f"record=True would need {size / 1e9:,.1f} GB for {self._chains} chains of "
+                f"{draws:,} draws, and {available / 1e9:,.1f} GB of memory is free. Record a "
+                "shorter run, or lower steps_per_draw."
+            )
+
+    def _progressbar_config(self, n_chains: int = 1) -> tuple[list[Any], dict[str, Any]]:
+        # PyMC calls this once in each `pm.sample`, bar or no bar: the only sign of a new run.
+        self._chains, self._interrupted, self._workers = n_chains, False, None
+        naming.release_name(self)
+        column = TextColumn(
+            "{task.fields[acceptance]:0.2f}", table_column=Column("Acceptance", ratio=1)
+        )
+        return [column], {"acceptance": [0.0] * n_chains}
+
+    def _make_progressbar_update_functions(self) -> tuple[Callable[[Stats], Stats]]:
+        key, average, seen = stats.stat_name(self.name, stats.ACCEPTANCE), 0.0, 0
+
+        def update(statistics: Stats) -> Stats:
+            nonlocal average, seen
+            if (acceptance := statistics[key]) >= 0:  # It is NaN when nothing was proposed.
+                seen += seen < 1000
+                average += (acceptance - average) / seen
+            return {"acceptance": average}
+
+        return (update,)
+
+    def __reduce__(self) -> Any:
+        state = vars(self) | dict.fromkeys(_BOUND_TO_PROCESS) | {"_chain_setup": None}
+        return _restore, (type(self), pickling.dumps(state))
+
+    def __copy__(self) -> Any:
+        # PyMC's population samplers copy each step once for each chain.
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), _run=None, _chain_setup=None)
+        return copy
+
+
+def _restore(cls: type, state: bytes) -> Any:
+    step: Any = object.__new__(cls)
+    vars(step).update(pickle.loads(state))
+    return step
+
+
+def _as_bytes(point: Point) -> bytes | None:
+    try:
+        return b"".join(point.values())  # type: ignore[arg-type]
+    except TypeError:  # Another step has left a value that is not a contiguous array.
+        return None

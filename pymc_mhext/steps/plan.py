@@ -1,0 +1,60 @@
+"""What a step hands to the base class, and the compiled form of a step."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from pytensor.graph.basic import Variable
+
+from pymc_mhext.adaptation.windows import Tuner
+from pymc_mhext.chain import Chain
+from pymc_mhext.evaluation.ledger import Ledger
+from pymc_mhext.move import TallyRow
+from pymc_mhext.native.python_ops import python_ops
+from pymc_mhext.stats import Evidence
+from pymc_mhext.target import Target
+from pymc_mhext.target.identity import data_digest, density_sources, mutable_data
+from pymc_mhext.target.variables import list_names, prior_normalisation
+
+
+@dataclass
+class Plan:
+    """A step's moves on one compiled target."""
+
+    target: Target
+    tallies: Sequence[TallyRow]
+    # From a started chain, the number of tuning draws, and whether the start may be dispersed.
+    tuner: Callable[[Chain, int, bool], Tuner]
+    sweep: int = 1  # The transitions that `steps_per_draw` counts as one.
+    check: Callable[[Ledger | None], None] | None = None  # Raises if the proposal is unsafe.
+    normalised: bool = True  # Whether the independence proposal is known to integrate to one.
+    graphs: Sequence[Variable] = ()  # Those of the proposal, whose data is compiled in too.
+    settings: dict[str, str] = field(default_factory=dict)  # A checkpoint must match these,
+    fingerprints: dict[str, str] = field(default_factory=dict)  # and these within a release.
+
+    def __post_init__(self) -> None:
+        self._data = mutable_data([*density_sources(self.target.layout.model), *self.graphs])
+        self._digest = data_digest(self._data)
+
+    def is_stale(self) -> bool:
+        """Whether ``pm.set_data`` has changed what was compiled in."""
+        return data_digest(self._data) != self._digest
+
+    def evidence(self) -> Evidence:
+        """Whether the mean weight of the independence candidates is the evidence."""
+        if not self.target.layout.covers_model:
+            return Evidence.PARTIAL_STEP
+        proposal = Evidence.VALID if self.normalised else Evidence.UNNORMALISED_PROPOSAL
+        return prior_normalisation(self.target.layout.model) or proposal
+
+
+def warn_of_costly_deterministics(target: Target) -> None:
+    """PyMC's trace computes each ``Deterministic`` again for every draw, where no step sees it."""
+    deterministics = target.layout.model.deterministics if target.calls_python else []
+    if costly := [v for v in deterministics if python_ops([v]) & target.python_ops]:
+        warnings.warn(
+            f"PyMC will call your Python function once more for every draw, outside any executor "
+            f"or checkpoint, to store the Deterministic {list_names(costly)}. To avoid that, pass "
+            "pm.sample(var_names=[...]) without it.",
+            stacklevel=4,
+        )

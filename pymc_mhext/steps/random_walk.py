@@ -1,0 +1,165 @@
+"""The random-walk sampler."""
+
+from typing import Any
+
+import numpy as np
+import pymc as pm
+
+from pymc_mhext.adaptation.walk import NormalSweep, sweep_length, sweep_tallies
+from pymc_mhext.adaptation.windows import Tuner, Tuning, Window
+from pymc_mhext.chain import Chain
+from pymc_mhext.move import TallyRow
+from pymc_mhext.proposals.checks import check_proposals, off_surface
+from pymc_mhext.proposals.choose import walk_proposals
+from pymc_mhext.proposals.user import fingerprint, joint_move
+from pymc_mhext.stats import Kind
+from pymc_mhext.steps.arguments import (
+    choose_variables,
+    read_count,
+    read_covariance,
+    read_scale,
+    read_space,
+)
+from pymc_mhext.steps.base import MetropolisHastings
+from pymc_mhext.steps.plan import Plan
+from pymc_mhext.steps.start import jitter_start
+from pymc_mhext.target import Space, Target
+from pymc_mhext.target.identity import digest
+
+
+class RandomWalkMH(MetropolisHastings):
+    """Metropolis-Hastings with candidates that depend on the current state.
+
+    With no ``scale``, ``cov`` or ``proposal``, it is a normal walk in PyMC's unconstrained space
+    whose covariance is learned while tuning. In any normal walk, integers take integer steps, one
+    element at a time.
+
+    Parameters
+    ----------
+    vars : variables or their names, optional
+        What to sample. By default every free variable, or the keys of a dict given as ``scale``
+        or ``proposal``.
+    scale : number, array or dict, optional
+        The standard deviations of a normal walk.
+    cov : matrix, optional
+        The covariance of a normal walk, over the variables flattened in the order of ``vars``.
+    proposal : function, object or dict, optional
+        A function from each variable's current value to a PyMC distribution or random expression
+        for each, whose Hastings correction is derived. Or an object with ``sample(rng, current)``
+        and ``logpdf(candidate, current)``. Or a dict from variable to either.
+    symmetric : bool
+        Declares that a step and its reverse are equally likely, so ``proposal`` needs no density.
+    space : {"natural", "unconstrained"}
+        Whether the walk is on the variables' own scale, or on PyMC's transformed one.
+    adapt : bool, optional
+        Whether to tune a normal walk. By default, only when its size is not given.
+    steps_per_draw : int
+        Transitions for each stored draw, or sweeps where a normal walk has integers.
+    record : bool, default False
+        Keep every transition in ``sample_stats``, for :func:`transitions` and :func:`explain`.
+    jitter : bool, default True
+        Disperse the model's default start while tuning. Any other start is left alone.
+    check : bool, default True
+        Test the proposal before trusting it.
+    name : str, optional
+        The prefix of this step's statistics. By default, its kind and its variables.
+    executor : concurrent.futures.Executor, optional
+        Evaluates candidates side by side. It needs ``pm.sample(cores=1)``.
+    checkpoint : path, optional
+        A file from which the same script continues a run that was killed.
+
+    Examples
+    --------
+    >>> import pymc as pm
+    >>> import pymc_mhext as mh
+    >>> with pm.Model():
+    ...     theta = pm.Gamma("theta", alpha=11, beta=13)
+    ...     step = mh.RandomWalkMH(proposal=lambda x: pm.LogNormal.dist(pm.math.log(x), 0.5))
+    ...     idata = pm.sample(step=step, progressbar=False)
+    """
+
+    kind = "walk"
+
+    def __init__(
+        self,
+        vars: Any = None,
+        *,
+        scale: Any = None,
+        cov: Any = None,
+        proposal: Any = None,
+        symmetric: bool = False,
+        space: Space = "natural",
+        adapt: bool | None = None,
+        steps_per_draw: int = 1,
+        model: pm.Model | None = None,
+        **options: Any,
+    ) -> None:
+        choices = {"scale": scale, "cov": cov, "proposal": proposal}
+        given = [name for name, value in choices.items() if value is not None]
+        if len(given) > 1:
+            raise ValueError(f"Give one of scale, cov and proposal, not {' and '.join(given)}.")
+        if adapt and proposal is not None:
+            raise ValueError("adapt=True tunes a normal walk. Remove it, or remove proposal.")
+        model, space = pm.modelcontext(model), read_space(space)
+        self._given = given[0] if given else None
+        variables, self._setting = choose_variables(model, vars, choices.get(self._given or ""))
+        self._symmetric, self._adapt = symmetric, not given if adapt is None else adapt
+        self._count = read_count("steps_per_draw", steps_per_draw)
+        super().__init__(
+            model, variables, space if given else "unconstrained", self._count, **options
+        )
+
+    def _make_plan(self, target: Target) -> Plan:
+        return self._users_walk(target) if self._given == "proposal" else self._normal_walk(target)
+
+    def _users_walk(self, target: Target) -> Plan:
+        proposals = walk_proposals(self._setting, target.layout, self._symmetric)
+
+        def tuner(chain: Chain, tune: int, disperse: bool) -> Tuner:
+            if disperse:
+                jitter_start(chain)
+            chain.use([joint_move(proposals, Kind.WALK, self._symmetric)])
+            yield Window(tune, self._count)
+            return Tuning(self._count)
+
+        return Plan(
+            target,
+            [TallyRow(Kind.WALK, target.layout.size)],
+            tuner,
+            check=lambda _: check_proposals(
+                proposals, target, walk=True, symmetric=self._symmetric
+            ),
+            graphs=[graph for proposal in proposals for graph in proposal.graphs],
+            settings={"symmetric": str(bool(self._symmetric))},
+            fingerprints=fingerprint(proposals, target.layout) if self._checkpoint_path else {},
+        )
+
+    def _normal_walk(self, target: Target) -> Plan:
+        layout, root = target.layout, None
+        for slot in layout.slots:
+            if layout.free_size(slot) < slot.size:
+                raise off_surface(slot.name)
+        if self._given == "cov":
+            cov = read_covariance(self._setting, layout)
+            scales = np.sqrt(np.diag(cov))
+            root = np.linalg.cholesky(cov[np.ix_(~layout.integers, ~layout.integers)])
+        else:
+            scales = read_scale(self._setting if self._given else 1.0, layout)
+
+        def tuner(chain: Chain, tune: int, disperse: bool) -> Tuner:
+            if disperse:
+                jitter_start(chain)
+            sweep = NormalSweep(chain, scales, root)
+            if not self._adapt:
+                return sweep.fixed(tune, self._count)
+            cheap = layout.covers_model and not target.calls_python
+            return sweep.tuned(tune, self._count, may_rehearse=disperse and cheap)
+
+        return Plan(
+            target,
+            sweep_tallies(layout, None if self._adapt else scales),
+            tuner,
+            sweep=sweep_length(layout),
+            settings={"adapt": str(bool(self._adapt))},
+            fingerprints={"scale or cov": digest([scales, scales if root is None else root])},
+        )
