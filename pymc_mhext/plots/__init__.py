@@ -1,0 +1,1 @@
+"""Pictures of a run. Nothing here imports a plotting library until it draws."""

@@ -1,0 +1,164 @@
+"""The evidence, by importance sampling with the candidates of independence moves."""
+
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+from scipy.special import chdtri
+
+from pymc_mhext import stats
+from pymc_mhext.advice import pareto_shape, tails_too_light
+from pymc_mhext.arrays import Floats
+from pymc_mhext.readers.convergence import largest_r_hat
+from pymc_mhext.readers.runs import StepLog, find_group, find_steps, read_posterior
+from pymc_mhext.stats import Evidence, Tally, Weight
+
+_FEWEST_EFFECTIVE = 100
+_HEAVY_TAIL = 0.7  # The Pareto shape beyond which a mean converges too slowly to trust.
+_AMPLE_EFFECTIVE = 500
+_FALSE_ALARM = 1e-5
+_DIFFERENT_MODES = 1.1  # An R-hat.
+_ROUNDING = 1e-6  # A perfect proposal's weights differ by rounding alone.
+
+_REFUSALS = {
+    Evidence.PARTIAL_STEP: (
+        "step {} covers only some of the variables, so its weights lack the others' proposal "
+        "density. Use one step over all of them."
+    ),
+    Evidence.IMPROPER_PRIOR: (
+        "the model has an improper prior, such as pm.Flat, so it has no evidence. Give every "
+        "variable a proper prior."
+    ),
+    Evidence.UNNORMALISED_PRIOR: (
+        "a prior is not known to be normalised. A transform such as `ordered` cuts off part of a "
+        "prior's mass, and a custom density may lack its constant. Write the prior with standard "
+        "distributions and their own transforms."
+    ),
+    Evidence.UNNORMALISED_PROPOSAL: (
+        "the proposal of step {} is not known to be normalised, and a missing constant would go "
+        "straight into the answer. Give it as a PyMC or SciPy distribution."
+    ),
+}
+_BETTER_PROPOSAL = "Use AdaptiveMH, or fit a proposal to a run with IndependentMH(proposal=idata)."
+
+
+class LogEvidence(NamedTuple):
+    """An estimate of log Z, and its Monte Carlo standard error."""
+
+    estimate: float
+    standard_error: float
+
+
+def log_evidence(idata: xr.DataTree) -> LogEvidence:
+    """Estimate log Z, the log marginal likelihood, with no further likelihood call.
+
+    Every independence candidate y, accepted or not, is an independent draw from the proposal q, so
+    the mean of the weights p(y) / q(y) estimates Z. A ``Potential`` counts as likelihood. A mode
+    that no chain found is missing from the estimate, and its standard error cannot show that.
+
+    Parameters
+    ----------
+    idata : DataTree
+        A run of ``IndependentMH`` or ``AdaptiveMH`` over all the variables. It need not be
+        recorded.
+
+    Returns
+    -------
+    estimate, standard_error : float
+
+    Raises
+    ------
+    ValueError
+        With the reason, whenever the number would not be the evidence or could not be trusted.
+
+    Examples
+    --------
+    A model with no data has Z = 1.
+
+    >>> with pm.Model():
+    ...     theta = pm.Gamma("theta", alpha=11, beta=13)
+    ...     idata = pm.sample(500, chains=2, step=mh.IndependentMH(proposal=pm.Normal.dist(1, 0.7)))
+    >>> estimate, standard_error = mh.log_evidence(idata)
+    >>> abs(estimate) < 5 * standard_error
+    True
+    """
+    posterior = read_posterior(idata)
+    steps = _usable_steps(find_steps(find_group(idata, "sample_stats")))
+    weights = np.concatenate([step.read(stats.WEIGHTS) for step in steps], axis=1)
+    pooled = weights.reshape(-1, len(Weight))
+    _require_reliable(pooled)
+    _require_agreement(weights)
+    # Chains that each fitted a proposal to a different mode agree if the modes weigh the same.
+    if any(len(step.kinds) > 1 for step in steps) and len(weights) > 1:
+        r_hat = largest_r_hat(posterior)
+        if r_hat > _DIFFERENT_MODES:
+            raise _refusal(
+                f"the chains disagree (R-hat is {r_hat:.2f}), so each has weighed only part of the "
+                "posterior. Run again with AdaptiveMH(start=idata), which pools what they found."
+            )
+    if any(step.read(stats.MOVES)[..., Tally.NAN].any() for step in steps):
+        warnings.warn("The density was NaN in places, which count as zero in Z.", stacklevel=2)
+    return _log_mean_weight(pooled)
+
+
+def _usable_steps(steps: list[StepLog]) -> list[StepLog]:
+    weighed = [step for step in steps if stats.WEIGHTS in step.keys]
+    codes = [Evidence(int(step.read(stats.WEIGHTS)[0, 0, Weight.EVIDENCE])) for step in weighed]
+    valid = [step for step, code in zip(weighed, codes, strict=True) if code == Evidence.VALID]
+    if weighed and not valid:
+        raise _refusal(_REFUSALS[codes[0]].format(weighed[0].name))
+    if not any(step.read(stats.WEIGHTS)[..., Weight.COUNT].any() for step in valid):
+        raise _refusal(
+            "this run made no independence moves, and a walk's candidates say nothing about Z. "
+            f"{_BETTER_PROPOSAL}"
+        )
+    return valid
+
+
+def _log_mean_weight(weights: Floats) -> LogEvidence:
+    """From a row of sums for each draw. Rows are independent, but their counts may differ."""
+    largest = weights[:, Weight.LOG_SUM].max()
+    sums, counts = np.exp(weights[:, Weight.LOG_SUM] - largest), weights[:, Weight.COUNT]
+    mean = sums.sum() / counts.sum()
+    relative_error = np.linalg.norm(sums - mean * counts) / sums.sum()
+    return LogEvidence(float(largest + np.log(mean)), float(relative_error))
+
+
+def _require_reliable(weights: Floats) -> None:
+    log_sums = weights[:, Weight.LOG_SUM]
+    effective = 0.0
+    if np.isfinite(log_sums).any():
+        sums = np.exp(log_sums - log_sums.max())
+        effective = sums.sum() ** 2 / (sums @ sums)
+    if tails_too_light(weights):
+        raise _refusal(
+            "the weights are unreliable, since the proposal's tails are too light. The estimate "
+            f"would be too low, and its standard error too small. {_BETTER_PROPOSAL}"
+        )
+    # A proposal that is merely too wide also has a large shape, and enough draws cure that.
+    heavy = effective < _AMPLE_EFFECTIVE and pareto_shape(log_sums) > _HEAVY_TAIL
+    if heavy or effective < _FEWEST_EFFECTIVE:
+        raise _refusal(
+            f"the weights are unreliable: in effect, {effective:.0f} of the {len(weights):,} draws "
+            f"carry all the weight. Take more draws, or improve the proposal. {_BETTER_PROPOSAL}"
+        )
+
+
+def _require_agreement(weights: Floats) -> None:
+    chains = [_log_mean_weight(w) for w in weights if np.isfinite(w[:, Weight.LOG_SUM]).sum() > 20]
+    if len(chains) < 2:
+        return
+    estimates, errors = np.transpose(chains)
+    precisions = np.maximum(errors, _ROUNDING) ** -2.0
+    scatter = precisions @ (estimates - np.average(estimates, weights=precisions)) ** 2
+    if scatter > chdtri(len(chains) - 1, _FALSE_ALARM):
+        each = ", ".join(f"{estimate:.3f} ± {error:.2g}" for estimate, error in chains)
+        raise _refusal(
+            f"the chains' estimates disagree: {each}. Some have probably missed a mode. Run again "
+            "with AdaptiveMH(start=idata), which pools what they found."
+        )
+
+
+def _refusal(reason: str) -> ValueError:
+    return ValueError(f"Cannot estimate the evidence: {reason}")
