@@ -1,6 +1,8 @@
-"""Pickling models whose likelihood is a ``pytensor.wrap_py`` function."""
+"""Pickling what the standard tools cannot: ``pytensor.wrap_py`` functions, and awkward errors."""
 
 import io
+import pickle
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -20,3 +22,12 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, FromFunctionOp):
             return object.__new__, (type(value),), vars(value)
         return super().reducer_override(value)
+
+
+def portable(error: Exception, dump: Callable[[Any], bytes]) -> Exception:
+    """The error if it would survive a trip to another process, or else one that repeats it."""
+    try:
+        pickle.loads(dump(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")
+    return error

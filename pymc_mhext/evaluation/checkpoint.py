@@ -1,6 +1,9 @@
 """Deciding whether a checkpoint belongs to this run, and resuming its chains."""
 
+import math
+import time
 import warnings
+from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 
@@ -10,115 +13,160 @@ from pymc_mhext.arrays import Floats
 from pymc_mhext.evaluation.journal import Journal, JournalWriter
 from pymc_mhext.target import Target
 from pymc_mhext.target.identity import model_digest
+from pymc_mhext.target.likelihood import agree
 
-_STEP = "step"  # The scope of the facts that all chains share.
-_POINTS_VERIFIED = 3
+__all__ = ["Checkpoint", "agree"]
+
+# The scopes of facts. The model's bind once a value is stored, and the run's once a chain has begun.
+_MODEL, _RUN = "model", "run"
+_VERIFYING_SECONDS = 0.25
 _UNSEEDED_ENTROPY = 2**96  # NumPy takes 128 bits from the system when it is given no seed.
+
+type Facts = dict[str, str]
 
 
 class Checkpoint:
-    """A journal that has been checked against a target and a step's settings.
+    """A journal, and the target and settings that its contents must come from.
 
     ``settings`` must match in every release. ``fingerprints`` are hashes that another release may
     compute differently, so they must match only when the releases do.
     """
 
-    def __init__(
-        self, path: Path, target: Target, settings: dict[str, str], fingerprints: dict[str, str]
-    ) -> None:
+    def __init__(self, path: Path, target: Target, settings: Facts, fingerprints: Facts) -> None:
         self._journal, self._target = Journal(path), target
         layout = target.layout
-        shapes = ", ".join(f"{slot.name}{list(slot.shape)}" for slot in layout.value_slots)
-        settings = {"variables": shapes, "space": layout.space, **settings}
-        fingerprints = {"model or data": model_digest(layout.model), **fingerprints}
+        shapes = [f"{slot.name}{list(slot.shape)}" for slot in layout.value_slots]
+        [prior] = target.log_prior(layout.states_from_values(layout.default_values[None]))
+        self._settings = {
+            _MODEL: {"list of variables": ", ".join(shapes), "space": layout.space},
+            _RUN: {"list of sampled variables": ", ".join(shapes[: len(layout.slots)]), **settings},
+        }
+        self._fingerprints = {
+            _MODEL: {"model or data": model_digest(layout.model), "prior": f"{prior:.7g}"},
+            _RUN: fingerprints,
+        }
         packages = ("pymc-mhext", "pymc", "pytensor", "numpy")
-        release = ", ".join(f"{package} {version(package)}" for package in packages)
+        self._release = ", ".join(f"{package} {version(package)}" for package in packages)
 
-        self.resumed = not self._journal.is_empty()
-        if self.resumed:
-            stored = self._journal.facts(_STEP)
-            self._require(stored, settings)
-            if stored["release"] == release:
-                self._require(stored, fingerprints, show=False)
-            self._verify(self._journal.spread(_POINTS_VERIFIED))
-            if stored["release"] != release:
-                warnings.warn(
-                    f"The checkpoint {path} was written with {stored['release']}. Its values are "
-                    "kept and used, but wherever this release's sampler takes another path, the "
-                    "likelihood must be recomputed. Each chain will log how often that was.",
-                    stacklevel=2,
+    def claim(self) -> None:
+        """Raise unless what the file holds is this run's. Do so before any other use."""
+        witnesses = self._journal.witnesses()
+        if not any(math.isfinite(value) for _, value in witnesses):
+            self._journal.clear()  # No chain could even start, so there is nothing to keep.
+        else:
+            self._require_match({})
+            self._verify(witnesses)
+            model = self._journal.facts(_MODEL)
+            if model.get("noisy") == "yes":
+                self._warn(
+                    "could not be verified, because the likelihood is noisy. Resuming is right "
+                    "only if its code and data are unchanged."
                 )
-        self._journal.note(_STEP, {**settings, **fingerprints, "release": release})
-
-    def open_chain(
-        self, origin: np.random.SeedSequence, seed: int, tune: int, start: Floats
-    ) -> tuple[JournalWriter, int, Floats]:
-        """The journal, seed and start of the chain to which PyMC gave ``origin``."""
-        chain = "chain " + ".".join(map(str, origin.spawn_key))
-        unseeded = isinstance(origin.entropy, int) and origin.entropy > _UNSEEDED_ENTROPY
-        facts = {"random_seed": "none" if unseeded else str(origin.entropy), "tune": str(tune)}
-        writer = JournalWriter(self._journal, chain)
-        evaluations = writer.stored()
-        if not evaluations:
-            self._journal.note(chain, {**facts, "seed": str(seed), "start": start.tobytes().hex()})
-            return writer, seed, start
-        stored = self._journal.facts(chain)
-        self._require(stored, facts)
-        stored_start = np.frombuffer(bytes.fromhex(stored["start"])).copy()
-        own = slice(self._target.layout.value_size)
-        if not (np.allclose(start[own], stored_start[own]) or (unseeded and self._starts_vary())):
-            raise self._refusal("other initvals")
-        # The step may have been built before the data inside a Python likelihood changed.
-        self._verify([row for row in evaluations if np.isfinite(row[1])][-1:], quiet=True)
-        stored_start[own.stop :] = start[own.stop :]
-        return writer, int(stored["seed"]), stored_start
+            if model.get("release") != self._release:
+                self._warn(
+                    f"was written with {model.get('release')}. Its values are kept and used, but "
+                    "wherever this release's sampler takes another path, the likelihood must be "
+                    "recomputed. Each chain will log how often that was."
+                )
+                if self._journal.facts(_RUN):
+                    self._note(_RUN, {})
+        self._note(_MODEL, {"release": self._release})
 
     def open_pilot(self) -> JournalWriter:
         """The journal of the run that checks a proposal's support."""
         return JournalWriter(self._journal, "pilot")
 
-    def note_noise(self) -> None:
-        """Remember that the stored values are random."""
-        self._journal.note(_STEP, {"noisy": "yes"})
+    def open_chain(
+        self, origin: np.random.SeedSequence, seed: int, tune: int, start: Floats
+    ) -> tuple[JournalWriter, int, Floats]:
+        """The journal, seed and start of the chain to which PyMC gave ``origin``."""
+        # The file may have been removed, or used by another step, since this one was built.
+        self._journal = Journal(self._journal.path)
+        if not (witnesses := self._journal.witnesses()):
+            self._note(_MODEL, {"release": self._release})
+        self._require_match(_run_facts(origin, tune))
+        self._verify(witnesses[:1])  # So may data inside a Python likelihood have changed.
+        layout, chain = self._target.layout, _chain_name(origin)
+        if _is_unseeded(origin) and not layout.covers_model:
+            self._warn(
+                "can resume this run only if every step has a checkpoint, since it has no seed. "
+                "Pass pm.sample(random_seed=...)."
+            )
+        if stored := self._journal.facts(chain):
+            seed, own = int(stored["seed"]), slice(layout.value_size)
+            stored_start = np.frombuffer(bytes.fromhex(stored["start"]))
+            same = np.allclose(start[own], stored_start[own], rtol=1e-9, atol=0)
+            if not (same or (_is_unseeded(origin) and self._starts_vary())):
+                raise self._refusal("other initvals")
+            start = np.concatenate([stored_start[own], start[own.stop :]])
+        return JournalWriter(self._journal, chain), seed, start
+
+    def note_chain(
+        self, origin: np.random.SeedSequence, seed: int, tune: int, start: Floats, noisy: bool
+    ) -> None:
+        """Bind the file to this run, now that one of its chains has a valid start."""
+        if noisy or "noisy" not in self._journal.facts(_MODEL):
+            self._journal.note(_MODEL, {"noisy": "yes" if noisy else "no"})
+        self._note(_RUN, _run_facts(origin, tune))
+        self._journal.note(_chain_name(origin), {"seed": str(seed), "start": start.tobytes().hex()})
+
+    def _note(self, scope: str, more: Facts) -> None:
+        self._journal.note(scope, self._settings[scope] | self._fingerprints[scope] | more)
+
+    def _require_match(self, of_run: Facts) -> None:
+        model, run = self._journal.facts(_MODEL), self._journal.facts(_RUN)
+        stored = model | run
+        for name, value in (self._settings[_MODEL] | self._settings[_RUN] | of_run).items():
+            if stored.get(name, value) != value:
+                raise self._refusal(f"a different {name} ({stored[name]}, and now {value})")
+        if model.get("release") == self._release:
+            for name, value in (self._fingerprints[_MODEL] | self._fingerprints[_RUN]).items():
+                if stored.get(name, value) != value:
+                    raise self._refusal(f"a different {name}")
+
+    def _verify(self, evaluations: Iterable[tuple[bytes, float]]) -> None:
+        """Data inside a Python function is invisible to any hash, so compute some values again."""
+        noisy, began = self._journal.facts(_MODEL).get("noisy"), time.perf_counter()
+        for index, (point, stored) in enumerate(() if noisy == "yes" else evaluations):
+            slow = time.perf_counter() - began > _VERIFYING_SECONDS
+            if index and slow and math.isfinite(stored):
+                continue
+            state = np.frombuffer(point)
+            fresh = self._target.log_likelihood(state)
+            if agree(fresh, stored):
+                continue
+            # A run that was killed early may not yet have found out about noise.
+            if noisy is None and not agree(fresh, self._target.log_likelihood(state)):
+                self._journal.note(_MODEL, {"noisy": "yes"})
+                return
+            raise self._refusal(
+                f"another likelihood or other data (at {self._target.layout.describe(state)} "
+                f"it holds a log likelihood of {stored}, which is now {fresh})"
+            )
 
     def _starts_vary(self) -> bool:
         layout = self._target.layout
         another = layout.flatten(layout.model.initial_point(random_seed=1))
         return not np.array_equal(another, layout.default_values)
 
-    def _require(self, stored: dict[str, str], wanted: dict[str, str], show: bool = True) -> None:
-        for name, value in wanted.items():
-            if stored.get(name, value) != value:
-                detail = f" ({stored[name]}, and now {value})" if show else ""
-                raise self._refusal(f"a different {name}{detail}")
-
-    def _verify(self, evaluations: list[tuple[bytes, float]], quiet: bool = False) -> None:
-        """Data inside a Python function is invisible to any hash, so compute some values again."""
-        for point, stored in evaluations:
-            state = np.frombuffer(point)
-            fresh = self._target.log_likelihood(state)
-            if agree(fresh, stored):
-                continue
-            if "noisy" not in self._journal.facts(_STEP):
-                raise self._refusal(
-                    f"another likelihood or other data (at {self._target.layout.describe(state)} "
-                    f"it holds a log likelihood of {stored}, which is now {fresh})"
-                )
-            if not quiet:
-                warnings.warn(
-                    f"The likelihood is noisy, so the checkpoint {self._journal.path} could not be "
-                    "verified against it. Resuming is right only if its code and data are the same.",
-                    stacklevel=2,
-                )
-            return
+    def _warn(self, message: str) -> None:
+        warnings.warn(f"The checkpoint {self._journal.path} {message}", stacklevel=2)
 
     def _refusal(self, difference: str) -> ValueError:
         return ValueError(
-            f"The checkpoint {self._journal.path} comes from a run with {difference}. Restore "
-            "that, or give checkpoint= a new path. Each step needs a path of its own."
+            f"The checkpoint {self._journal.path} comes from a run with {difference}. It was left "
+            "as it is: restore that, or give checkpoint= a new path. Each step needs its own."
         )
 
 
-def agree(first: float, second: float) -> bool:
-    """Whether two log densities differ by no more than rounding."""
-    return bool(np.isclose(first, second, rtol=1e-11, atol=1e-9, equal_nan=True))
+def _run_facts(origin: np.random.SeedSequence, tune: int) -> Facts:
+    seed = "none" if _is_unseeded(origin) else str(np.asarray(origin.entropy).tolist())
+    return {"random_seed": seed, "tune": str(tune)}
+
+
+def _is_unseeded(origin: np.random.SeedSequence) -> bool:
+    return isinstance(origin.entropy, int) and origin.entropy > _UNSEEDED_ENTROPY
+
+
+def _chain_name(origin: np.random.SeedSequence) -> str:
+    return "chain " + ".".join(map(str, origin.spawn_key))

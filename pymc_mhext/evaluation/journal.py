@@ -6,13 +6,14 @@ sampler state to store. docs/slow-likelihoods.md describes the format.
 
 import math
 import sqlite3
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 APPLICATION_ID = int.from_bytes(b"MHxt")
 FORMAT_VERSION = 1
-_UNSAVED_SECONDS = 0.5  # Of likelihood calls: the most that a kill can lose.
+_UNSAVED_SECONDS = 0.25  # Of likelihood calls, or of waiting: about what a kill can lose.
 _SCHEMA = (
     "CREATE TABLE facts (scope TEXT, name TEXT, value TEXT, PRIMARY KEY (scope, name))",
     "CREATE TABLE evaluations (chain TEXT, point BLOB, log_likelihood REAL)",
@@ -26,7 +27,7 @@ class Journal:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with self._transaction() as db:
+        with self._transaction(create=True) as db:
             [(application,)] = db.execute("PRAGMA application_id")
             [(version,)] = db.execute("PRAGMA user_version")
             if application == 0 and path.stat().st_size == 0:
@@ -55,23 +56,25 @@ class Journal:
         """A chain's points and values, in the order they were computed."""
         query = "SELECT point, log_likelihood FROM evaluations WHERE chain = ? ORDER BY rowid"
         with self._transaction() as db:
-            rows = db.execute(query, (chain,))
-            return [(point, math.nan if value is None else value) for point, value in rows]
+            return _restore_nans(db.execute(query, (chain,)))
 
-    def spread(self, count: int) -> list[tuple[bytes, float]]:
-        """Up to ``count`` points with finite values, from the latest back to the earliest."""
-        query = (
-            "SELECT point, log_likelihood FROM evaluations WHERE abs(log_likelihood) < 1e308 AND "
-            "rowid <= max(1, ? * (SELECT max(rowid) FROM evaluations)) ORDER BY rowid DESC LIMIT 1"
-        )
-        with self._transaction() as db:
-            found = [row for i in range(count) for row in db.execute(query, (1 - i / count,))]
-        return list(dict(found).items())
+    def witnesses(self) -> list[tuple[bytes, float]]:
+        """Evaluations that would show a changed likelihood, the most telling first.
 
-    def is_empty(self) -> bool:
-        """Whether there is no evaluation to lose."""
+        They are the latest of each sort (finite, NaN and infinite), and the earliest finite one.
+        """
+        finite = "abs(log_likelihood) < 1e308"
+        query = "SELECT point, log_likelihood FROM evaluations WHERE {} ORDER BY rowid {} LIMIT 1"
+        sorts = [finite, "log_likelihood IS NULL", f"NOT {finite}"]
+        queries = [*(query.format(sort, "DESC") for sort in sorts), query.format(finite, "ASC")]
         with self._transaction() as db:
-            return db.execute("SELECT 1 FROM evaluations LIMIT 1").fetchone() is None
+            return _restore_nans(dict(row for q in queries for row in db.execute(q)).items())
+
+    def clear(self) -> None:
+        """Remove every fact and evaluation."""
+        with self._transaction() as db:
+            db.execute("DELETE FROM facts")
+            db.execute("DELETE FROM evaluations")
 
     def append(self, rows: list[tuple[str, bytes, float]]) -> None:
         """Store evaluations, all of them or none."""
@@ -79,9 +82,10 @@ class Journal:
             db.executemany("INSERT INTO evaluations VALUES (?, ?, ?)", rows)
 
     @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
+    def _transaction(self, create: bool = False) -> Iterator[sqlite3.Connection]:
+        uri = f"{self.path.as_uri()}?mode={'rwc' if create else 'rw'}"
         try:
-            with closing(sqlite3.connect(self.path, timeout=120, isolation_level=None)) as db:
+            with closing(sqlite3.connect(uri, timeout=120, isolation_level=None, uri=True)) as db:
                 db.execute("BEGIN IMMEDIATE")
                 yield db
                 db.execute("COMMIT")
@@ -107,20 +111,45 @@ class JournalWriter:
         self._journal, self._chain = journal, chain
         self._rows: list[tuple[str, bytes, float]] = []
         self._seconds = 0.0
+        self._saving = threading.Lock()
+        self._timer: threading.Timer | None = None
+
+    @property
+    def due(self) -> bool:
+        """Whether enough work is unsaved to be worth a commit."""
+        return self._seconds > _UNSAVED_SECONDS
 
     def stored(self) -> list[tuple[bytes, float]]:
         """What earlier runs computed for this chain."""
         return self._journal.evaluations(self._chain)
 
     def add(self, point: bytes, value: float, seconds: float) -> None:
-        """Keep a value that took this long to compute."""
+        """Keep a value that took this long to compute. It is saved soon even if never flushed."""
         self._rows.append((self._chain, point, value))
         self._seconds += seconds
-        if self._seconds > _UNSAVED_SECONDS:
-            self.flush()
+        if self._timer is None:
+            # PyMC tells a step nothing when a run ends early outside it.
+            self._timer = timer = threading.Timer(2 * _UNSAVED_SECONDS, self._flush_unasked)
+            timer.start()
 
     def flush(self) -> None:
         """Save every value added so far."""
-        rows, self._rows, self._seconds = self._rows, [], 0.0
-        if rows:
-            self._journal.append(rows)
+        with self._saving:
+            timer, self._timer = self._timer, None
+            if timer is not None:
+                timer.cancel()
+            rows, seconds = self._rows.copy(), self._seconds
+            if rows:
+                self._journal.append(rows)
+                del self._rows[: len(rows)]
+                self._seconds -= seconds
+
+    def _flush_unasked(self) -> None:
+        # The rows stay, so the chain's own next flush meets the error and raises it.
+        with suppress(OSError, ValueError):
+            self.flush()
+
+
+def _restore_nans(rows: Iterable[tuple[bytes, float | None]]) -> list[tuple[bytes, float]]:
+    """SQLite stores a NaN as NULL."""
+    return [(point, math.nan if value is None else value) for point, value in rows]

@@ -1,13 +1,13 @@
 """Likelihood values that were computed before the chain asked for them."""
 
 import time
-from collections import Counter, defaultdict, deque
-
-import numpy as np
+from collections import Counter, deque
+from collections.abc import Iterable
 
 from pymc_mhext.arrays import Floats
 from pymc_mhext.evaluation.journal import JournalWriter
-from pymc_mhext.evaluation.workers import Workers
+from pymc_mhext.evaluation.remote import Failure
+from pymc_mhext.evaluation.workers import Call, Workers
 from pymc_mhext.native.routine import Pair, Rng, python_routine
 from pymc_mhext.target import Target
 
@@ -15,84 +15,98 @@ from pymc_mhext.target import Target
 class Ledger:
     """Stands in for the likelihood, and answers from a checkpoint or from workers when it can.
 
-    Each value is handed out once, and never chosen by its size. So a chain sees exactly what it
+    The calls at a point are handed out once each, in the order they began. So a chain sees what it
     would have computed itself, and a noisy likelihood stays a fresh, unbiased estimate.
     """
 
     def __init__(
         self, target: Target, workers: Workers | None, journal: JournalWriter | None
     ) -> None:
-        self.workers, self.journal, self._target = workers, journal, target
+        self.workers, self.journal, self._likelihood = workers, journal, target.log_likelihood
         self.routine = python_routine(self._take)
-        # A speculative call may fail at a point that is never needed, so errors wait their turn.
-        self._values: defaultdict[bytes, deque[float | BaseException]] = defaultdict(deque)
-        self.computed = 0
+        self._calls: dict[bytes, list[Call]] = {}
+        self._needed: deque[bytes] = deque()  # These two hold points whose calls have not begun.
+        self._guessed: deque[bytes] = deque()
+        self.stored = self.computed = 0
         for point, value in journal.stored() if journal else ():
-            self._values[point].append(value)
-        self.stored = sum(map(len, self._values.values()))
+            self._calls.setdefault(point, []).append(Call(point, value))
+            self.stored += 1
 
     def peek(self, point: bytes, skip: int) -> float | None:
         """The value that the chain will get at a point after ``skip`` earlier visits, if known."""
-        values = self._values.get(point, ())
-        value = values[skip] if skip < len(values) else None
-        return None if isinstance(value, BaseException) else value
+        calls = self._calls.get(point, [])
+        outcome = calls[skip].outcome if skip < len(calls) else None
+        return None if isinstance(outcome, Failure) else outcome
 
-    def request(self, states: Floats | list[bytes]) -> None:
-        """Have the workers evaluate these states, in order, and drop what else is queued."""
+    def request(self, states: Floats | Iterable[bytes], guesses: Iterable[bytes] = ()) -> None:
+        """Say what the workers should do next. ``guesses`` go only to those that would be idle."""
         if self.workers is None:
             return
         visits: Counter[bytes] = Counter()
-        missing = []
-        for point in map(bytes, states):
-            visits[point] += 1
-            if visits[point] > len(self._values.get(point, ())):
-                missing.append(point)
-        self.workers.keep_busy_with(missing)
-
-    def collect(self, wait: bool) -> None:
-        """Take in what the workers have finished."""
-        assert self.workers is not None
-        for point, value, seconds in self.workers.results(wait):
-            self._store(point, value, seconds)
+        for waiting, points in (self._needed, map(bytes, states)), (self._guessed, guesses):
+            waiting.clear()
+            for point in points:
+                visits[point] += 1
+                if visits[point] > len(self._calls.get(point, ())):
+                    waiting.append(point)
+        self._begin(self._needed, self.workers.depth)
 
     def close(self) -> None:
         """Stop the queued work, and save what has finished."""
         if self.workers is not None:
-            self.workers.keep_busy_with([])
-            self.collect(wait=False)
+            self.workers.abandon(self._report)
         if self.journal is not None:
             self.journal.flush()
 
     def _take(self, x: Floats, y: Floats, rng: Rng) -> Pair:
         point = x.tobytes()
-        while not self._values[point]:
+        if point not in self._calls:
             if self.workers is None:
-                began = time.perf_counter()
-                self._store(point, self._target.log_likelihood(x), time.perf_counter() - began)
-            else:
-                self.workers.ensure_queued(point)
-                self.collect(wait=True)
-        value = self._values[point].popleft()
-        if not self._values[point]:
-            del self._values[point]
-        if isinstance(value, BaseException):
-            raise value
-        return value, 0.0
+                began, value = time.perf_counter(), self._likelihood(x)
+                self._report(point, value, time.perf_counter() - began)
+                self._save_if_due()
+                return value, 0.0
+            self._begin_at_once(point)
+        call = self._calls[point][0]
+        if self.workers is not None:
+            self._wait_for(call, self.workers)
+        self._calls[point].pop(0)
+        if not self._calls[point]:
+            del self._calls[point]
+        # A guess may fail at a point that is never needed, so an error waits for its turn.
+        if isinstance(call.outcome, Failure):
+            raise call.outcome.error
+        assert call.outcome is not None
+        return call.outcome, 0.0
 
-    def _store(self, point: bytes, value: float | BaseException, seconds: float) -> None:
-        self._values[point].append(value)
-        if not isinstance(value, BaseException):
-            self.computed += 1
-            if self.journal is not None:
-                self.journal.add(point, value, seconds)
+    def _wait_for(self, call: Call, workers: Workers) -> None:
+        workers.collect(wait=False)
+        self._begin(self._needed, workers.depth)
+        while call.outcome is None:
+            self._begin(self._guessed, workers.width)
+            self._save_if_due()  # While the workers are busy, waiting for the disk is free.
+            workers.collect(wait=True)
+            self._begin(self._needed, workers.depth)
 
-    def check_workers(self, state: Floats, noisy: bool) -> None:
-        """Raise if the workers hold other code or data than this process does."""
-        if self.workers is None or noisy:
-            return
-        there, here = self._take(state, state, None)[0], self._target.log_likelihood(state)
-        if not np.isclose(there, here, rtol=1e-6):
-            raise ValueError(
-                f"The executor's workers give a log likelihood of {there} where this process "
-                f"gives {here}. They hold other code or data: start a new pool."
-            )
+    def _begin_at_once(self, point: bytes) -> None:
+        for waiting in self._needed, self._guessed:
+            if point in waiting:
+                waiting.remove(point)
+                break
+        self._begin(deque([point]), float("inf"))
+
+    def _begin(self, waiting: deque[bytes], most_in_flight: float) -> None:
+        assert self.workers is not None
+        while waiting and self.workers.busy < most_in_flight:
+            call = Call(waiting.popleft(), report=self._report)
+            self.workers.submit(call)
+            self._calls.setdefault(call.point, []).append(call)
+
+    def _report(self, point: bytes, value: float, seconds: float) -> None:
+        self.computed += 1
+        if self.journal is not None:
+            self.journal.add(point, value, seconds)
+
+    def _save_if_due(self) -> None:
+        if self.journal is not None and self.journal.due:
+            self.journal.flush()

@@ -2,6 +2,7 @@
 
 from collections import Counter as Multiset
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,9 @@ from pymc_mhext.kernel import Counter
 from pymc_mhext.native.routine import Pair, Rng, addresses, hold, python_routine
 from pymc_mhext.stats import Column, Kind, Reason
 
-_HORIZON = 384  # Transitions. A queue of at least half this keeps up to 192 workers busy.
-_WALK_HORIZON = 24
-_WORTH_A_CALL = 0.05  # The least chance of being needed for which a candidate is evaluated.
+_LONGEST_HORIZON = 4096  # Transitions.
+_WALK_HORIZON = 64
+_WORTH_A_CALL = 0.03  # The least chance of being needed for which a candidate is evaluated.
 
 
 class Lookahead:
@@ -32,11 +33,13 @@ class Lookahead:
         snapshot: Callable[[], Any],
         restore: Callable[[Any], None],
     ) -> None:
-        self._ledger, self._snapshot, self._restore = ledger, snapshot, restore
+        assert ledger.workers is not None
+        self._ledger, self._workers = ledger, ledger.workers
+        self._snapshot, self._restore = snapshot, restore
         self._counters, self._moves = state.counters, state.moves
         self._routine = python_routine(self._guess)
-        independent = (state.moves["kind"] == Kind.INDEPENDENCE).any()
-        self._log = np.empty((_HORIZON if independent else _WALK_HORIZON, state.log.shape[1]))
+        self._independent = (state.moves["kind"] == Kind.INDEPENDENCE).any()
+        self._log = np.empty((_LONGEST_HORIZON, state.log.shape[1]))
         stages = np.vstack([state.stages[:-1], addresses([self._routine])])
         self._held = hold(
             state._replace(stages=stages, log=self._log, draw_states=state.draw_states[:0])
@@ -46,43 +49,60 @@ class Lookahead:
     def prepare(self, wanted: int, promised: int) -> int:
         """Queue the coming candidates, and return how many transitions may now be made."""
         if self._foreseen == 0:
-            self._foreseen = self._plan(min(wanted + promised, len(self._log)))
+            self._foreseen = self._plan(wanted + promised)
         count = min(wanted, self._foreseen)
         self._foreseen -= count
         return count
 
-    def _plan(self, horizon: int) -> int:
-        self._ledger.collect(wait=False)
+    def _plan(self, to_come: int) -> int:
+        """Request candidates. Returns how many transitions can pass before a new plan is due."""
+        reach = 4 * self._workers.depth if self._independent else _WALK_HORIZON
+        horizon = self._dry_run(min(to_come, reach, _LONGEST_HORIZON))
+        acceptance = self._acceptance()
+        outcomes = self._log[:horizon, [Column.KIND, Column.REASON]].astype(int).tolist()
+        lasts = horizon if horizon == to_come else horizon // 2
+        chance = 1.0  # That the chain will be where the dry run is.
+        needed, guesses = [], []
+        for position, point, known in self._asked:
+            kind, reason = outcomes[position]
+            if kind == Kind.INDEPENDENCE or chance == 1:
+                needed.append(point)
+            else:
+                lasts = min(lasts, position)
+                if chance > _WORTH_A_CALL:
+                    guesses.append((-chance, position, point))
+            if not known:
+                chance *= 1 - acceptance[kind]
+            elif kind == Kind.INDEPENDENCE and reason == Reason.ACCEPTED:
+                # From wherever else it is, the chain may well accept this candidate too.
+                chance += (1 - chance) * acceptance[kind]
+        self._ledger.request(needed, [point for *_, point in sorted(guesses)])
+        return max(lasts, 1)
+
+    def _dry_run(self, transitions: int) -> int:
+        """Fill the log and note each candidate. Returns how many transitions were made."""
+        self._workers.collect(wait=False)
         self._asked: list[tuple[int, bytes, bool]] = []
         self._visits: Multiset[bytes] = Multiset()
         saved = self._snapshot()
         try:
             self._counters[Counter.POSITION] = 0
-            kernel.advance(self._held, horizon, False)
+            # A proposal that fails here may never be asked the same by the real chain.
+            with suppress(Exception):
+                kernel.entry_point(self._held)(self._held, transitions, False)
+            made = int(self._counters[Counter.POSITION])
         finally:
             self._restore(saved)
+        self._asked = [asked for asked in self._asked if asked[0] < made]
+        return made
 
-        rejection = {kind: self._rejection_rate(kind) for kind in Kind}
-        outcomes = self._log[:horizon, [Column.KIND, Column.REASON]].astype(int).tolist()
-        certain = horizon if horizon < len(self._log) else horizon // 2
-        chance, wanted = 1.0, []  # The chance that the dry run is where the chain will be.
-        for position, point, known in self._asked:
-            kind, reason = outcomes[position]
-            independent = kind == Kind.INDEPENDENCE
-            if not independent and chance < 1:
-                certain = min(certain, position)
-            if independent or chance > _WORTH_A_CALL:
-                wanted.append(point)
-            if not known:
-                chance *= rejection[kind]
-            elif independent and reason == Reason.ACCEPTED:
-                chance = max(chance, 0.5)
-        self._ledger.request(wanted)
-        return certain
-
-    def _rejection_rate(self, kind: Kind) -> float:
-        moves = self._moves[self._moves["kind"] == kind]
-        return 1 - (moves["accepted"].sum() + 1) / (moves["proposed"].sum() + 3)
+    def _acceptance(self) -> Floats:
+        """The rate so far of each kind of move, which starts from one in three."""
+        accepted, proposed = (
+            np.bincount(self._moves["kind"], self._moves[total], len(Kind))
+            for total in ("accepted", "proposed")
+        )
+        return (accepted + 1) / (proposed + 3)
 
     def _guess(self, x: Floats, y: Floats, rng: Rng) -> Pair:
         point = x.tobytes()

@@ -1,113 +1,142 @@
 """Evaluating the likelihood through a ``concurrent.futures.Executor``."""
 
 import itertools
-import os
+import math
 import pickle
 import queue
-import socket
-import time
 import uuid
-import weakref
-from collections import Counter
-from collections.abc import Iterator
-from concurrent.futures import Executor, Future
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, Executor, Future
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from pymc_mhext import pickling
-from pymc_mhext.target import Layout, Target
+from pymc_mhext.evaluation import remote
+from pymc_mhext.evaluation.remote import Answer, Failure, Task
+from pymc_mhext.target.likelihood import Likelihood, agree
 
-# Threads, and processes forked later, find the target here and need nothing sent.
-_built_here: weakref.WeakValueDictionary[str, Target] = weakref.WeakValueDictionary()
-_received: dict[str, Target] = {}
-_TARGETS_KEPT = 8
+_FIRST_GUESS = 16  # Of the size of a pool that does not tell it.
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """One call of the likelihood, whose outcome is None until it has finished."""
+
+    point: bytes
+    outcome: float | Failure | None = None
+    report: Callable[[bytes, float, float], None] | None = None  # Told the value and its cost.
 
 
 class Workers:
-    """A queue of points on an executor. A worker is sent the model only when it asks for it."""
+    """The calls in flight on an executor. A worker is sent the likelihood only when it asks."""
 
-    def __init__(self, executor: Executor, target: Target) -> None:
-        self._executor, self._layout = executor, target.layout
+    def __init__(self, executor: Executor, likelihood: Likelihood) -> None:
+        self._executor, self._likelihood = executor, likelihood
         self._token = uuid.uuid4().hex
-        _built_here[self._token] = target
-        self._pending: dict[Future, bytes] = {}
+        remote.offered[self._token] = likelihood
+        self._pending: dict[Future, tuple[Call, Task]] = {}
         self._deliveries: dict[str, Future] = {}
         self._finished: queue.SimpleQueue[Future] = queue.SimpleQueue()
         self._serial = itertools.count()
+        self._size: int | None = getattr(executor, "_max_workers", None)
+        self._seen: set[tuple[str, int]] = set()
+        self._compared = self._noisy = False
 
-    def keep_busy_with(self, points: list[bytes]) -> None:
-        """Make the queue hold these points, cancelling what is no longer wanted."""
-        unqueued = Counter(points)
-        for future, point in list(self._pending.items()):
-            if unqueued[point] > 0:
-                unqueued[point] -= 1
-            elif future.cancel():
-                del self._pending[future]
-        for point in points:
-            if unqueued[point] > 0:
-                unqueued[point] -= 1
-                self._submit(point)
+    @property
+    def busy(self) -> int:
+        """How many calls are running or queued."""
+        return len(self._pending)
 
-    def ensure_queued(self, point: bytes) -> None:
-        """Queue a point unless it is on its way."""
-        if point not in self._pending.values():
-            self._submit(point)
+    @property
+    def width(self) -> int:
+        """How many calls can run at once. If that is unknown, one more than has been seen."""
+        return self._size or len(self._seen) + 1
 
-    def results(self, wait: bool) -> Iterator[tuple[bytes, float | BaseException, float]]:
-        """Each finished point, with its log likelihood or its error, and the seconds it took."""
+    @property
+    def depth(self) -> int:
+        """How many calls to have in flight, so that no worker waits for its next."""
+        return 2 * (self._size or max(self.width, _FIRST_GUESS))
+
+    def submit(self, call: Call, payload: bytes | None = None) -> Future:
+        """Begin a call. ``collect`` will give it its outcome."""
+        task = Task(self._token, next(self._serial), call.point, self._noisy, payload)
+        try:
+            future = self._executor.submit(remote.evaluate, task)
+        except BrokenExecutor:
+            raise
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"The executor takes no more work ({error}). Call pm.sample inside its `with` "
+                "block, before it is shut down."
+            ) from error
+        self._pending[future] = call, task
+        future.add_done_callback(self._finished.put)
+        return future
+
+    def collect(self, wait: bool) -> None:
+        """Take in the calls that have finished, after waiting for one if asked to."""
         while wait or not self._finished.empty():
             future, wait = self._finished.get(), False
-            if (point := self._pending.pop(future, None)) is None:
+            if future in self._pending:
+                self._take_in(*self._pending.pop(future), future.result())
+
+    def abandon(self, report: Callable[[bytes, float, float], None]) -> None:
+        """Report what one chain's calls have found, and cancel the rest of them."""
+        for future, (call, task) in list(self._pending.items()):
+            if call.report != report:
                 continue
-            if error := future.exception():
-                yield point, error, 0.0
-            elif isinstance(answer := future.result(), str):
-                self._deliver_model(worker=answer)
-                self._submit(point)
-            else:
-                yield point, *answer
+            del self._pending[future]
+            if not future.cancel() and future.done() and future.exception() is None:
+                answer = future.result()
+                if isinstance(answer.outcome, float) and self._is_trusted(task, answer):
+                    report(call.point, answer.outcome, answer.seconds)
 
-    def _submit(self, point: bytes) -> None:
-        # Dask would merge tasks whose arguments are equal, hence the serial number.
-        future = self._executor.submit(_evaluate, self._token, point, next(self._serial))
-        self._pending[future] = point
-        future.add_done_callback(self._finished.put)
-
-    def _deliver_model(self, worker: str) -> None:
-        # No task can be addressed to a worker. But one with no model is idle, so it is likely next.
-        if delivery := self._deliveries.get(worker):
-            if not delivery.done():
+    def _take_in(self, call: Call, task: Task, answer: Answer) -> None:
+        self._seen.add((answer.process, answer.thread))
+        if answer.outcome is None:
+            self._deliver(call, answer.process)
+            return
+        if isinstance(answer.outcome, float):
+            if not (self._compared or self._is_trusted(task, answer)):
+                self._compare(call.point, answer.outcome)
+            if not self._is_trusted(task, answer):
+                self.submit(call)
                 return
-            delivery.result()  # Raises what went wrong on the worker.
-        self._deliveries[worker] = self._executor.submit(
-            _receive, self._token, self._payload, next(self._serial)
-        )
+            if call.report is not None:
+                call.report(call.point, answer.outcome, answer.seconds)
+        call.outcome = answer.outcome
+
+    def _is_trusted(self, task: Task, answer: Answer) -> bool:
+        if answer.process == remote.process_name() or not math.isfinite(answer.outcome):
+            return True
+        # Until workers are told that the likelihood is noisy, they may all draw the same noise.
+        return self._compared and task.noisy == self._noisy
+
+    def _compare(self, point: bytes, there: float) -> None:
+        here, again = (self._likelihood(np.frombuffer(point)) for _ in range(2))
+        self._noisy = not agree(here, again)
+        if not (self._noisy or math.isclose(there, here, rel_tol=1e-6, abs_tol=1e-6)):
+            raise ValueError(
+                f"The executor's workers give a log likelihood of {there} where this process "
+                f"gives {here}. They hold other code or data: start a new pool."
+            )
+        self._compared = True
+
+    def _deliver(self, call: Call, process: str) -> None:
+        # No task can be addressed to a worker. But one that asked is idle, so it is likely next.
+        if process in self._deliveries and not self._deliveries[process].done():
+            self.submit(call)
+        else:
+            self._deliveries[process] = self.submit(call, self._payload)
 
     @cached_property
     def _payload(self) -> bytes:
-        layout = self._layout
         try:
-            return pickling.dumps((layout.model, layout.variables, layout.space))
-        except (pickle.PicklingError, TypeError) as error:
+            return pickling.dumps(self._likelihood)
+        except (pickle.PicklingError, TypeError, ValueError, RuntimeError) as error:
             raise ValueError(
-                f"The model cannot be sent to the executor's workers: {error}. Create that object "
-                "inside the likelihood function, or use a ThreadPoolExecutor."
+                f"The likelihood cannot be sent to the executor's workers: {error}. Create that "
+                "object inside the likelihood function, or use a ThreadPoolExecutor."
             ) from error
-
-
-def _evaluate(token: str, point: bytes, serial: int) -> tuple[float, float] | str:
-    """The log likelihood and its cost, or this worker's name if it has no model yet."""
-    target = _built_here.get(token) or _received.get(token)
-    if target is None:
-        time.sleep(0.02)  # Leaves the rest of the queue to workers that can do it.
-        return f"{socket.gethostname()}:{os.getpid()}"
-    began = time.perf_counter()
-    return target.log_likelihood(np.frombuffer(point)), time.perf_counter() - began
-
-
-def _receive(token: str, payload: bytes, serial: int) -> None:
-    if token not in _received:
-        _received[token] = Target(Layout(*pickle.loads(payload)))
-    for old in list(_received)[:-_TARGETS_KEPT]:
-        del _received[old]

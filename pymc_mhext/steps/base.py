@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 import psutil
@@ -29,12 +29,14 @@ from pymc_mhext.steps.arguments import choose_variables, is_by_variable, read_co
 from pymc_mhext.steps.output import Output, Stats
 from pymc_mhext.steps.plan import Plan, warn_of_costly_deterministics
 from pymc_mhext.steps.run import Run
+from pymc_mhext.steps.sequence import ChainSequence
 from pymc_mhext.steps.start import is_default_start, start_chain
 from pymc_mhext.target import Layout, Space, Target
 from pymc_mhext.target.identity import density_sources
 
 _TRACE_COPIES = 2  # PyMC holds each chain's statistics, and then stacks them.
-_BOUND_TO_PROCESS = ("_plan", "_output", "_run", "_workers", "_checkpoint", "_executor")
+_BOUND_TO_PROCESS = ("_plan", "_output", "_run", "_ledger", "_workers", "_checkpoint", "_sequence")
+_checkpoints_in_line_up: list[Path | None] = []
 
 
 class MetropolisHastings(BlockedStep):
@@ -51,9 +53,13 @@ class MetropolisHastings(BlockedStep):
         variables, setting = choose_variables(model, vars, options.get(keyed))
         steps = []
         for variable in variables:
-            own = {"blocked": True} | ({keyed: {variable: setting[variable]}} if keyed else {})
+            own: dict[str, Any] = {"blocked": True}
+            if keyed:
+                own[keyed] = {variable: setting[variable]}
             if options.get("name"):
                 own["name"] = f"{options['name']}_{variable.name}"
+            if path := _read_path(options.get("checkpoint")):
+                own["checkpoint"] = f"{path}.{model.free_RVs.index(variable)}"
             steps.append(cls([variable], **options | own))
         return CompoundStep(steps)
 
@@ -89,17 +95,17 @@ class MetropolisHastings(BlockedStep):
             None if steps_per_draw is None else read_count("steps_per_draw", steps_per_draw)
         )
         self._record, self._jitter, self._check = record, jitter, check
-        self._executor, self._has_executor, self._process = executor, bool(executor), os.getpid()
-        self._checkpoint_path = (
-            None if checkpoint is None else Path(checkpoint).expanduser().absolute()
-        )
+        self._executor, self._process = executor, os.getpid()
+        self._checkpoint_path = _read_path(checkpoint)
         self._sources = [variable.name for variable in density_sources(model)]
         self._run: Run | None = None
+        self._ledger: Ledger | None = None
         self._workers: Workers | None = None
         self._chain_setup: tuple[int, int, int] | None = None
-        self._chains, self._interrupted = 2, False
+        self._sequence: ChainSequence | None = None
+        self._was_stale = False
 
-        self._compile(check)
+        self._compile(vet=True)
         self._shapes = [slot.shape for slot in self._plan.target.layout.value_slots]
         self.stats_dtypes_shapes = self._output.shapes
         self.stats_dtypes = [self._output.dtypes()]
@@ -113,15 +119,20 @@ class MetropolisHastings(BlockedStep):
     def setup_chain(self, rng: Any, tune: int, draws: int) -> None:
         """Forget any earlier chain. PyMC calls this before each one."""
         super().setup_chain(rng, tune, draws)
-        self.tune, self._run = bool(tune), None
+        self._drop_run()
+        self.tune, origin = bool(tune), self.rng.bit_generator.seed_seq
         try:
-            self._require_own_process()
+            if self._sequence is not None:
+                self._sequence.begin_chain(origin)
+            if self._executor is not None and os.getpid() != self._process:
+                raise _executor_in_another_process()
             self._follow_model()
             self._require_memory(tune + draws)
-        except BaseException:
+            order = naming.join_line_up(self.name, origin)
+            self._require_own_checkpoint(order)
+        except BaseException as error:
             naming.end_line_up()
-            raise
-        order = naming.join_line_up(self.name, self.rng.bit_generator.seed_seq)
+            self._fail(error)
         self._chain_setup = (tune, draws, order)
 
     def step(self, point: Point) -> tuple[Point, list[Stats]]:
@@ -129,69 +140,78 @@ class MetropolisHastings(BlockedStep):
         run = self._run
         try:
             if run is None:
-                run = self._run = self._begin_chain(point)
+                run = self._begin_chain(point)
             elif run.expected and _as_bytes(point) == run.expected:
                 for point, statistics, run.expected in run.ready:  # noqa: B020
                     return point, [statistics]
             point, statistics = run.draw(point)
         except BaseException as error:
-            self._interrupted = isinstance(error, KeyboardInterrupt)
-            self._run = None
-            if run is not None and run.chain.ledger is not None:
-                run.chain.ledger.close()
-            raise
+            self._fail(error)
         return point, [statistics]
 
-    def _compile(self, check: bool) -> None:
+    def _fail(self, error: BaseException) -> NoReturn:
+        self._drop_run()
+        if not isinstance(error, Exception):
+            raise error
+        self._sequence = None
+        # PyMC sends a worker's error through a pipe, and loses one that does not pickle.
+        raise error if os.getpid() == self._process else pickling.portable(error, pickle.dumps)
+
+    def _drop_run(self) -> None:
+        run, ledger, self._run, self._ledger = self._run, self._ledger, None, None
+        if self._sequence is not None and run is not None and run._to_go <= 0:
+            self._sequence.end_chain()
+        if ledger is not None:
+            ledger.close()
+
+    def _compile(self, vet: bool) -> None:
+        """Make the plan. To ``vet`` it is to test the checkpoint and the proposal against it."""
         target = Target(Layout(self.model, self._variables, self._space))
-        plan = self._make_plan(target)
-        self._workers, self._checkpoint = None, None
+        plan, checkpoint = self._make_plan(target), None
         if self._checkpoint_path is not None:
             settings = {"step": type(self).__name__, "steps_per_draw": str(self._steps or "auto")}
             settings |= {"jitter": str(bool(self._jitter)), **plan.settings}
-            self._checkpoint = Checkpoint(
-                self._checkpoint_path, target, settings, plan.fingerprints
-            )
-        if check and plan.check is not None:
-            ledger = self._open_ledger(target, self._checkpoint and self._checkpoint.open_pilot())
+            checkpoint = Checkpoint(self._checkpoint_path, target, settings, plan.fingerprints)
+            if vet:
+                checkpoint.claim()
+        if vet and self._check and plan.check is not None:
+            self._workers = None
             try:
-                plan.check(ledger)
+                plan.check(self._open_ledger(target, checkpoint and checkpoint.open_pilot()))
             finally:
-                if ledger is not None:
-                    ledger.close()
+                self._drop_run()
         rows = (self._steps or 1) * plan.sweep if self._record else 0
         self._output = Output(self.name, target.layout, plan.tallies, rows, plan.evidence())
-        self._plan = plan
+        self._plan, self._checkpoint, self._workers = plan, checkpoint, None
 
     def _begin_chain(self, point: Point) -> Run:
-        if self._interrupted:
-            raise KeyboardInterrupt  # PyMC would go on to the next chain.
         if self._chain_setup is None:
             self.setup_chain(self.rng, 1000 * self.tune, 0)
+        elif self._plan is None:  # PyMC's population samplers pickle a step after its setup.
+            self._follow_model()
         assert self._chain_setup is not None
         naming.end_line_up()
-        tune, draws, self._output.order = self._chain_setup
-        target = self._plan.target
+        tune, draws, order = self._chain_setup
+        self._output.order = order
+        target, origin = self._plan.target, self.rng.bit_generator.seed_seq
         journal, seed, start = None, int(self.rng.integers(2**63)), target.layout.flatten(point)
         if self._checkpoint is not None:
-            origin = self.rng.bit_generator.seed_seq
             journal, seed, start = self._checkpoint.open_chain(origin, seed, tune, start)
         ledger = self._open_ledger(target, journal)
         chain = Chain(target, self._plan.tallies, np.random.SeedSequence(seed), ledger)
         start_chain(chain, start)
-        if ledger is not None:
-            ledger.check_workers(chain.current, chain.noisy)
-        if self._checkpoint is not None and chain.noisy:
-            self._checkpoint.note_noise()
+        if self._checkpoint is not None:
+            self._checkpoint.note_chain(origin, seed, tune, start, chain.noisy)
         disperse = bool(self._jitter and tune and is_default_start(chain))
-        return Run(chain, self._output, self._plan.tuner(chain, tune, disperse), tune, draws)
+        self._run = Run(chain, self._output, self._plan.tuner(chain, tune, disperse), tune, draws)
+        return self._run
 
     def _open_ledger(self, target: Target, journal: JournalWriter | None) -> Ledger | None:
         if self._executor is not None and self._workers is None:
-            self._workers = Workers(self._executor, target)
-        if self._workers is None and journal is None:
-            return None
-        return Ledger(target, self._workers, journal)
+            self._workers = Workers(self._executor, target.log_likelihood)
+        if self._workers is not None or journal is not None:
+            self._ledger = Ledger(target, self._workers, journal)
+        return self._ledger
 
     def _follow_model(self) -> None:
         if [variable.name for variable in density_sources(self.model)] != self._sources:
@@ -199,35 +219,39 @@ class MetropolisHastings(BlockedStep):
                 f"The model has gained a variable or a Potential since the step {self.name!r} was "
                 "built, which it would ignore. Build the step after the whole model."
             )
-        unpickled = self._plan is None
-        if unpickled or self._plan.is_stale():
-            self._compile(self._check and not unpickled)
+        if self._plan is None:  # The step has been pickled.
+            self._compile(vet=self._was_stale)
+        elif self._plan.is_stale():
+            self._compile(vet=True)
         if [slot.shape for slot in self._plan.target.layout.value_slots] != self._shapes:
             raise ValueError(
                 f"New data has changed the shape of a variable since the step {self.name!r} was "
                 "built. Build the step again."
             )
 
-    def _require_own_process(self) -> None:
-        if self._has_executor and (self._executor is None or os.getpid() != self._process):
+    def _require_own_checkpoint(self, order: int) -> None:
+        del _checkpoints_in_line_up[order:]
+        if self._checkpoint_path is not None and self._checkpoint_path in _checkpoints_in_line_up:
             raise ValueError(
-                "An executor works only in the process that made it, but pm.sample runs chains in "
-                "other processes when cores > 1. Pass pm.sample(cores=1): the executor's workers "
-                "then share each chain's likelihood calls."
+                f"Two steps have the checkpoint {self._checkpoint_path}. Give each its own path."
             )
+        _checkpoints_in_line_up.append(self._checkpoint_path)
 
     def _require_memory(self, draws: int) -> None:
-        size = self._output.bytes_per_draw * draws * self._chains * _TRACE_COPIES
+        chains = self._sequence.length if self._sequence else 2  # A worker is not told how many.
+        size = self._output.bytes_per_draw * draws * chains * _TRACE_COPIES
         if self._record and size > (available := psutil.virtual_memory().available):
             raise ValueError(
-                f"record=True would need {size / 1e9:,.1f} GB for {self._chains} chains of "
+                f"record=True would need {size / 1e9:,.1f} GB for {chains} chains of "
                 f"{draws:,} draws, and {available / 1e9:,.1f} GB of memory is free. Record a "
                 "shorter run, or lower steps_per_draw."
             )
 
     def _progressbar_config(self, n_chains: int = 1) -> tuple[list[Any], dict[str, Any]]:
         # PyMC calls this once in each `pm.sample`, bar or no bar: the only sign of a new run.
-        self._chains, self._interrupted, self._workers = n_chains, False, None
+        self._drop_run()
+        # New workers are sent the likelihood again, in case the data inside it has changed.
+        self._sequence, self._workers = ChainSequence(n_chains), None
         naming.release_name(self)
         column = TextColumn(
             "{task.fields[acceptance]:0.2f}", table_column=Column("Acceptance", ratio=1)
@@ -247,14 +271,32 @@ class MetropolisHastings(BlockedStep):
         return (update,)
 
     def __reduce__(self) -> Any:
-        state = vars(self) | dict.fromkeys(_BOUND_TO_PROCESS) | {"_chain_setup": None}
+        if self._executor is not None:
+            raise _executor_in_another_process()
+        stale = self._was_stale if self._plan is None else self._plan.is_stale()
+        state = vars(self) | dict.fromkeys(_BOUND_TO_PROCESS) | {"_was_stale": stale}
         return _restore, (type(self), pickling.dumps(state))
 
     def __copy__(self) -> Any:
         # PyMC's population samplers copy each step once for each chain.
         copy = object.__new__(type(self))
-        vars(copy).update(vars(self), _run=None, _chain_setup=None)
+        vars(copy).update(vars(self), _run=None, _ledger=None, _workers=None)
+        copy._chain_setup = copy._sequence = None
         return copy
+
+
+def _read_path(given: Any) -> Path | None:
+    if not isinstance(given, str | os.PathLike | None):
+        raise TypeError(f"checkpoint must be the path of a file, not {given!r}.")
+    return None if given is None else Path(given).expanduser().resolve()
+
+
+def _executor_in_another_process() -> ValueError:
+    return ValueError(
+        "An executor works only in the process that made it, but pm.sample runs chains in other "
+        "processes when cores > 1. Pass pm.sample(cores=1): the executor's workers then share "
+        "each chain's likelihood calls."
+    )
 
 
 def _restore(cls: type, state: bytes) -> Any:

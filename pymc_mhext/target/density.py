@@ -1,7 +1,5 @@
 """The model's log density, compiled in stages so that nothing runs where it must not."""
 
-import os
-import threading
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,11 +13,11 @@ from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
 
 from pymc_mhext.arrays import Floats
-from pymc_mhext.kernel import log_densities
 from pymc_mhext.native.graphs import compile_graph
 from pymc_mhext.native.python_ops import python_ops
-from pymc_mhext.native.routine import Routine, addresses, hold
+from pymc_mhext.native.routine import Routine, addresses
 from pymc_mhext.target.layout import Layout, as_tensor
+from pymc_mhext.target.likelihood import Likelihood, run_stages
 from pymc_mhext.target.variables import is_integer
 
 
@@ -46,30 +44,23 @@ class Target:
         self._plan = [*priors, *likelihood, *python]
         jacobians = [layout.log_jacobian(variable) for variable in layout.variables]
         log_jacobian = pt.add(0.0, *(j for j in jacobians if j is not None))
-        self.routines = [
-            compile_graph(layout.state, returns=[_total(terms), *([] if i else [log_jacobian])])
-            for i, terms in enumerate(self._plan)
-        ]
-        self.stages = addresses(self.routines)
         self.calls_python = bool(python)
-        # The stages from here on are "the likelihood": counted, journalled and sent to workers.
+        # What follows these stages is "the likelihood": one more stage, unless there is none.
         self.first_costly = len(priors) + (len(likelihood) if python else 0)
-        self._generators: dict[tuple[int, int], object] = {}
+        self._cheap = [
+            compile_graph(layout.state, returns=[_total(terms), *([] if i else [log_jacobian])])
+            for i, terms in enumerate(self._plan[: self.first_costly])
+        ]
+        costly = [_total(terms) for terms in self._plan[self.first_costly :]]
+        self.log_likelihood = Likelihood(layout.state, costly)
+        self.stages = addresses([*self._cheap, *self.log_likelihood.routines])
         self.python_ops = {op for terms in python for term in terms for op in term.python}
         self.draws_noise = any(isinstance(op, SimulatorRV) for op in self.python_ops)
 
     def log_prior(self, states: Floats) -> Floats:
         """The log density of each row in the state's own space, without the likelihood."""
-        out = np.empty((len(states), 3))
-        stages = self.stages[: self.first_costly]
-        log_densities(self._noise, stages, np.ascontiguousarray(states), out)
+        out = run_stages(self.stages[: self.first_costly], states)
         return out[:, 0] + out[:, 1]
-
-    def log_likelihood(self, state: Floats) -> float:
-        """The sum of the costly stages, with fresh random numbers if they draw any."""
-        out = np.empty((1, 3))
-        log_densities(self._noise, self.stages[self.first_costly :], state[None].copy(), out)
-        return out[0, 0]
 
     def blame(self, state: Floats) -> str:
         """Name what makes the density at a state zero or undefined."""
@@ -78,20 +69,13 @@ class Target:
         def value(routine: Routine) -> float:
             return routine.over_rows(states, states, rng)[0, 0]
 
-        for terms, stage in zip(self._plan, self.routines, strict=True):
+        stages = [*self._cheap, *self.log_likelihood.parts]
+        for terms, stage in zip(self._plan, stages, strict=True):
             for term in [] if np.isfinite(value(stage)) else terms:
                 logp = value(compile_graph(self.layout.state, returns=[term.logp]))
                 if not np.isfinite(logp):
                     return f"the log density of {term.name!r} is {logp}"
         return "the log density is not finite"
-
-    @property
-    def _noise(self) -> object:
-        # A generator must not be shared between threads, nor repeat itself after a fork.
-        key = (os.getpid(), threading.get_ident())
-        if key not in self._generators:
-            self._generators[key] = hold(np.random.default_rng())
-        return self._generators[key]
 
 
 def _plan_stages(layout: Layout) -> tuple[list[list[Term]], list[list[Term]], list[list[Term]]]:

@@ -1,0 +1,58 @@
+"""The costly part of a log density: what is counted, journalled and sent to workers."""
+
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from pytensor.graph.basic import Variable
+
+from pymc_mhext.arrays import Floats, Integers
+from pymc_mhext.kernel import log_densities, log_density
+from pymc_mhext.native.graphs import compile_graph
+from pymc_mhext.native.routine import Pair, Rng, Routine, addresses, hold, integer_table, routine
+
+_generators = threading.local()
+
+
+class Likelihood:
+    """A sum of expressions of the state, each run only if those before it are positive.
+
+    It pickles as its graphs alone, so a worker compiles nothing else of the model.
+    """
+
+    def __init__(self, state: Variable, summands: Sequence[Variable]) -> None:
+        self._graphs = (state, summands)
+        self.parts = [compile_graph(state, returns=[summand]) for summand in summands]
+        # As one stage, the sum is rounded alike in the kernel, in a worker and in a checkpoint.
+        several = len(self.parts) > 1
+        self.routines = [Routine(_sum, [addresses(self.parts)])] if several else self.parts
+        self._stages = addresses(self.routines)
+
+    def __call__(self, state: Floats) -> float:
+        """The value at a state, with fresh random numbers if it draws any."""
+        return float(run_stages(self._stages, state[None].copy())[0, 0])
+
+    def __reduce__(self) -> Any:
+        return type(self), self._graphs
+
+
+def run_stages(stages: Integers, states: Floats) -> Floats:
+    """For each row, the log density, the log Jacobian and the number of stages that ran."""
+    # A generator must not be shared between threads, nor repeat itself after a fork.
+    if getattr(_generators, "process", None) != os.getpid():
+        _generators.held, _generators.process = hold(np.random.default_rng()), os.getpid()
+    out = np.empty((len(states), 3))
+    log_densities(_generators.held, stages, np.ascontiguousarray(states), out)
+    return out
+
+
+def agree(first: float, second: float) -> bool:
+    """Whether two log densities differ by no more than rounding."""
+    return bool(np.isclose(first, second, rtol=1e-11, atol=1e-9, equal_nan=True))
+
+
+@routine
+def _sum(x: Floats, y: Floats, context: int, rng: Rng, index: int, width: float) -> Pair:
+    return log_density(integer_table(context, 0), x, rng)[0], 0.0
