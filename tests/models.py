@@ -102,7 +102,7 @@ def target(model, space="natural"):
 
 
 def black_box(log_likelihood):
-    """A standard normal prior on ``x``, and a likelihood in Python. All share one compiled graph."""
+    """A standard normal prior on ``x``, and a likelihood in Python. All share one graph."""
     with pm.Model() as model:
         op = pytensor.wrap_py(itypes=[pt.dscalar], otypes=[pt.dscalar])(log_likelihood)
         pm.Potential("likelihood", op(pm.Normal("x", 0, 1)))

@@ -9,25 +9,32 @@ from pymc_mhext.adaptation.windows import History, Tuner, Tuning, Window, rehear
 from pymc_mhext.arrays import Flags, Floats
 from pymc_mhext.chain import Chain
 from pymc_mhext.move import Move, TallyRow
-from pymc_mhext.proposals.discrete import transfers
+from pymc_mhext.proposals.discrete import redraws, transfers
 from pymc_mhext.proposals.normal import best_acceptance, element_walks, joint_walk
 from pymc_mhext.stats import Kind
 from pymc_mhext.target import Layout
-from pymc_mhext.target.variables import keeps_sum
+from pymc_mhext.target.variables import count_categories, keeps_sum
 
 _BEST_WIDTH = 2.38  # In standard deviations, divided by the root of the dimension.
 _LONGEST_REHEARSAL = 300_000
+_MOST_REDRAWN = 30  # Among more categories, a uniform draw is too seldom accepted.
 
 
 class NormalSweep:
     """A joint normal step on the continuous elements, then a step on each integer in turn."""
 
-    def __init__(self, chain: Chain, scales: Floats, root: Floats | None = None) -> None:
+    def __init__(
+        self,
+        chain: Chain,
+        scales: Floats,
+        root: Floats | None = None,
+        redraw_categories: bool = False,
+    ) -> None:
         self._chain, layout = chain, chain.layout
         self._continuous = np.flatnonzero(~layout.integers)
         self._root = scales[self._continuous] if root is None else root
         self._joint = self._joint_walk(self._root)
-        self._integer_moves = integer_walks(layout, scales)
+        self._integer_moves = integer_walks(layout, scales, redraw_categories)
         self.length = sweep_length(layout)
         chain.use([*self._joint, *self._integer_moves])
 
@@ -119,12 +126,17 @@ def sweep_tallies(layout: Layout, fixed_scales: Floats | None) -> list[TallyRow]
     return rows
 
 
-def integer_walks(layout: Layout, widths: Floats) -> list[Move]:
-    """One move for each integer element: a rounded step, or a transfer where the sum is fixed."""
+def integer_walks(layout: Layout, widths: Floats, redraw_categories: bool = False) -> list[Move]:
+    """One move for each integer element: a rounded step, or a transfer where the sum is fixed.
+
+    Categories have no order, so a tuned step could settle on one and never reach a distant other.
+    """
     moves = []
     for slot in layout.slots:
         if keeps_sum(slot.variable):
             moves += transfers(slot, widths[slot.span])
+        elif redraw_categories and 0 < (count := count_categories(slot.variable)) <= _MOST_REDRAWN:
+            moves += redraws(slot, count)
         elif slot.integer:
             elements = np.arange(slot.start, slot.span.stop)
             moves += element_walks(elements, widths[slot.span], layout.integers, layout.angles)

@@ -47,7 +47,7 @@ def route_through_python(graph: FunctionGraph) -> dict[Variable, Callable[..., A
 
     PyTensor's own fallback would make the whole graph uncacheable, which costs seconds a run.
     """
-    callables = {}
+    callables: dict[Variable, Callable[..., Any]] = {}
     for node in graph.toposort():
         inputs, outputs, template = node.inputs, node.outputs, node
         if isinstance(node.op, RandomVariableWithCoreShape):

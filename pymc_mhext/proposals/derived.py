@@ -1,6 +1,5 @@
 """A proposal that is a PyMC distribution or random expression, whose density PyMC derives."""
 
-import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from pymc.distributions.shape_utils import change_dist_size
 from pymc.logprob.basic import conditional_logp
 from pymc.model.core import BlockModelAccess
 from pytensor.graph.basic import Variable
-from pytensor.graph.replace import graph_replace
+from pytensor.graph.replace import graph_replace, vectorize_graph
 from pytensor.graph.traversal import ancestors
 from pytensor.scalar import basic as scalar
 from pytensor.tensor.random.op import RandomVariable, RNGConsumerOp
@@ -27,6 +26,7 @@ from pymc_mhext.proposals.user import (
     repeats,
     require_matching_kind,
     span_of,
+    takes,
     wrong_shape,
 )
 from pymc_mhext.target import Layout, Slot
@@ -34,6 +34,7 @@ from pymc_mhext.target.layout import as_tensor, join
 from pymc_mhext.target.variables import is_integer
 
 _FLATTENING = (scalar.Clip, scalar.Maximum, scalar.Minimum)
+_ROUNDING = (scalar.RoundHalfToEven, scalar.RoundHalfAwayFromZero, scalar.Floor, scalar.Ceil)
 _OTHER_WAYS = (
     "Write it as a distribution, or as an object with sample and logpdf methods. If a step and "
     "its reverse are equally likely, pass symmetric=True."
@@ -52,13 +53,19 @@ def independent(distribution: Variable, slots: Sequence[Slot], layout: Layout) -
             f"{label_of(slots)} depends on a variable that it moves. Use RandomWalkMH, with a "
             "function of the current value."
         )
+    distribution = _uncast(as_tensor(distribution))
+    if not _random(layout.substitute([distribution])):
+        raise TypeError(f"{label_of(slots)} is not random. Use one such as pm.Normal.dist(0, 1).")
     [shape] = _shapes(layout.substitute([distribution]), layout)
     if size := repeats(slots, shape):
         try:
-            distribution = change_dist_size(distribution, size, expand=True)
+            noise = [distribution] if _is_random(distribution) else _random([distribution])
+            noise = [variable for variable in noise if variable not in layout.model.basic_RVs]
+            resized = {v: change_dist_size(v, size, expand=True) for v in noise}
+            distribution = vectorize_graph(distribution, resized)
         except NotImplementedError:
             raise wrong_shape(slots, shape) from None
-    require_matching_kind(slots, is_integer(distribution))
+    require_matching_kind(slots, _is_whole(distribution))
     return _compile(layout.substitute([distribution]), slots, layout, symmetric=False)
 
 
@@ -67,12 +74,10 @@ def walk(
 ) -> UserProposal:
     """Wrap a function from the current values to one random expression for each variable."""
     current = [slot.read(layout.state) for slot in slots]
-    try:
-        inspect.signature(function).bind(*current)
-    except TypeError:
+    if not takes(function, len(current)):
         raise TypeError(
             f"{label_of(slots)} must take {len(slots)} argument(s): each variable's current value."
-        ) from None
+        )
     with BlockModelAccess(error_msg_on_access="A proposal must use .dist, as in pm.Normal.dist."):
         result = function(*current)
     results = list(result) if isinstance(result, list | tuple) else [result]
@@ -82,11 +87,11 @@ def walk(
             f"variable, but returned {result!r}. For NumPy or SciPy code, write an object with "
             "sample and logpdf methods."
         )
-    candidates = layout.substitute([as_tensor(r) for r in results])
+    candidates = layout.substitute([_uncast(as_tensor(r)) for r in results])
     for slot, candidate, shape in zip(slots, candidates, _shapes(candidates, layout), strict=True):
         if shape != slot.shape:
             raise wrong_shape([slot], shape)
-        require_matching_kind([slot], is_integer(candidate))
+        require_matching_kind([slot], _is_whole(candidate))
     return _compile(candidates, slots, layout, symmetric)
 
 
@@ -108,7 +113,9 @@ def _compile(
     draw = compile_graph(x, writes=join(candidates), at=start)
     noise = _random(candidates)
     custom = any(isinstance(variable.owner.op, CustomDistRV) for variable in noise)
-    plain = not custom and all(isinstance(c.owner.op, RandomVariable) for c in candidates)
+    plain = not custom and all(
+        c.owner and isinstance(c.owner.op, RandomVariable) for c in candidates
+    )
     return UserProposal(slots, draw, logq, plain, normalised=not custom, graphs=candidates)
 
 
@@ -139,10 +146,10 @@ def _refuse_wrong_derivation(
     noise = set(_random(candidates))
     if not noise:
         return
-    continuous = [candidate for candidate in candidates if not is_integer(candidate)]
+    continuous = [candidate for candidate in candidates if not _is_whole(candidate)]
     for variable in ancestors(continuous):
         op = variable.owner.op if variable.owner else None
-        flattens = isinstance(getattr(op, "scalar_op", None), _FLATTENING)
+        flattens = isinstance(_scalar_op(variable), _FLATTENING)
         if isinstance(op, CensoredRV) or (flattens and noise.intersection(ancestors([variable]))):
             raise ValueError(
                 f"{label_of(slots)} has a point mass, as clipping or censoring makes, so it has "
@@ -162,13 +169,31 @@ def _refuse_wrong_derivation(
 
 
 def _random(graphs: Sequence[Variable]) -> list[Variable]:
-    return [
-        variable
-        for variable in ancestors(graphs)
-        if variable.owner
-        and isinstance(variable.owner.op, RNGConsumerOp)
-        and not isinstance(variable.type, RandomType)
-    ]
+    return list(filter(_is_random, ancestors(graphs)))
+
+
+def _is_random(variable: Variable) -> bool:
+    op = variable.owner and variable.owner.op
+    return isinstance(op, RNGConsumerOp) and not isinstance(variable.type, RandomType)
+
+
+def _scalar_op(variable: Variable) -> Any:
+    return variable.owner and getattr(variable.owner.op, "scalar_op", None)
+
+
+def _is_whole(variable: Variable) -> bool:
+    """Whether it takes whole values only, as ``k + pt.round(noise)`` does despite its type."""
+    if is_integer(variable) or isinstance(_scalar_op(variable), _ROUNDING):
+        return True
+    adds = isinstance(_scalar_op(variable), scalar.Add | scalar.Sub)
+    return adds and all(map(_is_whole, variable.owner.inputs))
+
+
+def _uncast(variable: Variable) -> Variable:
+    """``pm.logp`` cannot see through a cast, which changes nothing in a whole number."""
+    if isinstance(_scalar_op(variable), scalar.Cast) and _is_whole(variable.owner.inputs[0]):
+        return variable.owner.inputs[0]
+    return variable
 
 
 def _shapes(variables: list[Variable], layout: Layout) -> list[tuple[int, ...]]:

@@ -1,11 +1,12 @@
 """An independence proposal that is a SciPy distribution."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+import math
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from scipy.stats import rv_histogram
 
 from pymc_mhext.arrays import Floats, Integers
 from pymc_mhext.kernel import Counter
@@ -30,21 +31,44 @@ def is_scipy(proposal: Any) -> bool:
 
 def frozen(distribution: Any, slots: Sequence[Slot]) -> UserProposal:
     """Wrap a frozen distribution, or one of the newer kind such as ``scipy.stats.Normal()``."""
-    if callable(distribution) and not hasattr(distribution, "sample"):
+    if isinstance(distribution, rv_histogram) or hasattr(distribution, "xk"):
+        distribution = distribution()  # Made from data, so it has no parameters to wait for.
+    if callable(distribution) or not any(hasattr(distribution, name) for name in ("rvs", "sample")):
         raise TypeError(
-            f"{label_of(slots)} is a family of distributions. Freeze it by calling it with its "
-            "parameters, as in scipy.stats.norm(0, 1)."
+            f"{label_of(slots)} is not a frozen distribution. Freeze a family by calling it with "
+            "its parameters, as in scipy.stats.norm(0, 1), or write an object with sample(rng) "
+            "and logpdf(x)."
         )
-    adapter = _Adapter(distribution, slots)
+    return _Frozen(_Adapter(distribution, slots), slots)
 
-    def for_chain(rng: Rng, counters: Integers) -> UserProposal:
-        return _Stream(adapter, int(rng.integers(2**63)), lambda: counters[_TIME]).bind(proposal)
 
-    # Outside a chain, as in the checks, candidates are simply taken in turn.
-    turns = iter(range(2**62))
-    stream = _Stream(adapter, 0, lambda: next(turns))
-    proposal = UserProposal(slots, *stream.routines(), True, True, for_chain=for_chain)
-    return proposal
+class _Frozen(UserProposal):
+    """Calls SciPy once for many rows, and gives each chain a stream of candidates."""
+
+    def __init__(self, adapter: "_Adapter", slots: Sequence[Slot]) -> None:
+        def draw(x: Floats, y: Floats, rng: Rng) -> Pair:
+            y[adapter.span] = adapter.sample(1, rng)[0]
+            return 0.0, 0.0
+
+        def logq(x: Floats, y: Floats, rng: Rng) -> Pair:
+            return adapter.logpdf(y[None, adapter.span])[0], 0.0
+
+        def for_chain(rng: Rng, counters: Integers) -> UserProposal:
+            stream = _Stream(adapter, int(rng.integers(2**63)), counters)
+            routines = python_routine(stream.draw), python_routine(stream.logq)
+            return UserProposal(slots, *routines, from_library=True, normalised=True)
+
+        routines = python_routine(draw), python_routine(logq)
+        super().__init__(slots, *routines, from_library=True, normalised=True, for_chain=for_chain)
+        self._adapter = adapter
+
+    def sample(self, states: Floats, rng: Rng) -> Floats:
+        candidates = states.copy()
+        candidates[:, self.span] = self._adapter.sample(len(states), rng)
+        return candidates
+
+    def logpdf(self, candidates: Floats, states: Floats, rng: Rng, own: bool = False) -> Floats:
+        return self._adapter.logpdf(candidates[:, self.span]) if len(states) else np.empty(0)
 
 
 class _Adapter:
@@ -54,7 +78,10 @@ class _Adapter:
         self._distribution, self.span = distribution, span_of(slots)
         self._family = type(distribution).__name__
         self._univariate = "_multivariate" not in type(distribution).__module__
-        example = self._draw(None, np.random.default_rng(0))
+        try:
+            example = self._draw(None, np.random.default_rng(0))
+        except ValueError as error:
+            raise ValueError(f"{label_of(slots)} cannot be drawn from: {error}") from error
         discrete = "Discrete" in str(type(distribution).__mro__) or not hasattr(distribution, "pdf")
         require_matching_kind(slots, discrete or self._family == "rv_discrete_frozen")
         self._logpdf = distribution.logpmf if slots[0].integer else distribution.logpdf
@@ -63,25 +90,31 @@ class _Adapter:
         self._repeats = repeats(slots, self._shape)
 
     def sample(self, count: int, rng: Rng) -> Floats:
-        size = (count, *self._repeats)
-        if self._univariate and hasattr(self._distribution, "rvs"):
+        size: Any = (count, *self._repeats)
+        if not self._univariate:
+            size = math.prod(size)  # Some families take only a number.
+        elif hasattr(self._distribution, "rvs"):
             size += self._shape  # Only here does `size` include the parameters' own shape.
         return np.asarray(self._draw(size, rng), float).reshape(count, -1)
 
     def logpdf(self, rows: Floats) -> Floats:
-        draws = rows.reshape(-1, *self._shape)
+        with np.errstate(all="ignore"):
+            logq = self._each_logpdf(rows.reshape(-1, *self._shape))
+            logq = np.reshape(logq, (len(rows), -1)).sum(axis=1)
+        return np.where(np.isnan(logq), -np.inf, logq)
+
+    def _each_logpdf(self, draws: Floats) -> Any:
         if self._family == "dirichlet_frozen":
             logq = np.full(len(draws), -np.inf)  # SciPy raises off the simplex.
             valid = (draws > 0).all(axis=1) & (abs(draws.sum(axis=1) - 1) < 1e-6)
             if valid.any():
                 logq[valid] = self._logpdf((draws[valid] / draws[valid].sum(1, keepdims=True)).T)
-        elif self._univariate or len(self._shape) == 1:
-            logq = self._logpdf(draws)
-        else:
-            logq = np.array([self._logpdf(draw) for draw in draws])
-        return np.reshape(logq, (len(rows), -1)).sum(axis=1)
+            return logq
+        if self._univariate or len(self._shape) == 1:
+            return self._logpdf(draws)
+        return [self._logpdf(draw) for draw in draws]
 
-    def _draw(self, size: tuple[int, ...] | None, rng: Rng) -> Any:
+    def _draw(self, size: Any, rng: Rng) -> Any:
         if not hasattr(self._distribution, "rvs"):
             return self._distribution.sample(size or (), rng=rng)
         return self._distribution.rvs(**({"size": size} if size else {}), random_state=rng)
@@ -90,24 +123,18 @@ class _Adapter:
 class _Stream:
     """Candidates made in batches. Number ``t`` depends only on ``t``, so a chain can rewind."""
 
-    def __init__(self, adapter: _Adapter, seed: int, clock: Callable[[], int]) -> None:
-        self._adapter, self._seed, self._clock, self._span = adapter, seed, clock, adapter.span
+    def __init__(self, adapter: _Adapter, seed: int, counters: Integers) -> None:
+        self._adapter, self._seed, self._counters = adapter, seed, counters
+        self._span = adapter.span
         self._batch = lru_cache(maxsize=2)(self._make_batch)
         self._known: dict[bytes, float] = {}
-
-    def routines(self) -> tuple[Any, Any]:
-        return python_routine(self._draw), python_routine(self._logq)
-
-    def bind(self, proposal: UserProposal) -> UserProposal:
-        draw, logq = self.routines()
-        return replace(proposal, draw=draw, logq=logq)
 
     def _make_batch(self, number: int) -> tuple[Floats, list[float]]:
         rows = self._adapter.sample(_BATCH, np.random.default_rng([self._seed, number]))
         return rows, self._adapter.logpdf(rows).tolist()
 
-    def _draw(self, x: Floats, y: Floats, rng: Rng) -> Pair:
-        number, row = divmod(int(self._clock()), _BATCH)
+    def draw(self, x: Floats, y: Floats, rng: Rng) -> Pair:
+        number, row = divmod(int(self._counters[_TIME]), _BATCH)
         rows, logq = self._batch(number)
         y[self._span] = rows[row]
         if len(self._known) > 8 * _BATCH:
@@ -115,7 +142,7 @@ class _Stream:
         self._known[rows[row].tobytes()] = logq[row]
         return 0.0, 0.0
 
-    def _logq(self, x: Floats, y: Floats, rng: Rng) -> Pair:
+    def logq(self, x: Floats, y: Floats, rng: Rng) -> Pair:
         own = y[self._span]
         if (key := own.tobytes()) not in self._known:
             self._known[key] = float(self._adapter.logpdf(own[None])[0])

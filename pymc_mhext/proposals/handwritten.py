@@ -1,6 +1,6 @@
 """A proposal that is an object with ``sample`` and ``logpdf`` methods."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -8,12 +8,13 @@ import numpy as np
 
 from pymc_mhext.arrays import Floats
 from pymc_mhext.native.routine import Pair, Rng, python_routine
-from pymc_mhext.proposals.user import UserProposal, label_of, shape_of, span_of, wrong_shape
+from pymc_mhext.proposals.user import UserProposal, label_of, shape_of, span_of, takes, wrong_shape
 from pymc_mhext.target import Slot
 
 
 def handwritten(proposal: Any, slots: Sequence[Slot], walk: bool, symmetric: bool) -> UserProposal:
     """Wrap the object. A walk's methods also receive the current value."""
+    _require_arguments(proposal, slots, walk)
     has_density = callable(getattr(proposal, "logpdf", None))
     if not has_density and not symmetric:
         escape = ", or pass symmetric=True if a step and its reverse are equally likely"
@@ -22,10 +23,35 @@ def handwritten(proposal: Any, slots: Sequence[Slot], walk: bool, symmetric: boo
             + (f"logpdf(candidate, current){escape}." if walk else "logpdf(x).")
         )
     adapter = _Adapter(proposal, slots, walk)
-    logq = python_routine(adapter.walk_logq if walk else adapter.logq) if has_density else None
-    return UserProposal(
-        slots, python_routine(adapter.draw), logq, from_library=False, normalised=False
-    )
+    result = UserProposal(slots, python_routine(adapter.draw), None, False, normalised=False)
+    if has_density:
+        logq = adapter.walk_logq if walk else adapter.logq
+        result.logq, result.forgiving_logq = python_routine(logq), python_routine(_forgiving(logq))
+    return result
+
+
+def _require_arguments(proposal: Any, slots: Sequence[Slot], walk: bool) -> None:
+    wanted = {"sample": ["rng", "current"], "logpdf": ["candidate", "current"]}
+    for name, arguments in (wanted if walk else {"sample": ["rng"], "logpdf": ["x"]}).items():
+        method = getattr(proposal, name, None)
+        if callable(method) and not takes(method, len(arguments)):
+            other = "ignores the current value belongs in IndependentMH"
+            if not walk:
+                other = "depends on the current value belongs in RandomWalkMH"
+            raise TypeError(
+                f"{label_of(slots)} must have the method {name}({', '.join(arguments)}). A "
+                f"proposal that {other}."
+            )
+
+
+def _forgiving(logq: Callable[..., Pair]) -> Callable[..., Pair]:
+    def forgiving(x: Floats, y: Floats, rng: Rng) -> Pair:
+        try:
+            return logq(x, y, rng)
+        except (ArithmeticError, AssertionError, LookupError, ValueError):
+            return -np.inf, 0.0
+
+    return forgiving
 
 
 class _Adapter:
@@ -39,8 +65,10 @@ class _Adapter:
 
     def draw(self, x: Floats, y: Floats, rng: Rng) -> Pair:
         sample = self._proposal.sample
-        candidate = np.asarray(sample(rng, self._read(x)) if self._walk else sample(rng), float)
-        if candidate.shape != self._shape and (candidate.size, *self._shape) not in ((1,), (1, 1)):
+        drawn = sample(rng, self._read(x)) if self._walk else sample(rng)
+        candidate = self._numbers(drawn, "sample")
+        # SciPy's multivariate families put an axis of length one before a single draw.
+        if candidate.shape != self._shape and not self._differs_by_ones(candidate.shape):
             raise wrong_shape(self._slots, candidate.shape)
         y[self._span] = candidate.ravel()
         for slot in self._integers:
@@ -52,13 +80,13 @@ class _Adapter:
         return 0.0, 0.0
 
     def walk_logq(self, x: Floats, y: Floats, rng: Rng) -> Pair:
-        return _total(self._proposal.logpdf(self._read(y), self._read(x))), 0.0
+        return self._total(self._proposal.logpdf(self._read(y), self._read(x))), 0.0
 
     def logq(self, x: Floats, y: Floats, rng: Rng) -> Pair:
         return self._remembered(y.tobytes()), 0.0
 
     def _logpdf(self, state: bytes) -> float:
-        return _total(self._proposal.logpdf(self._read(np.frombuffer(state))))
+        return self._total(self._proposal.logpdf(self._read(np.frombuffer(state))))
 
     def _read(self, state: Floats) -> Any:
         """A copy, since the user's code may change it in place."""
@@ -66,6 +94,19 @@ class _Adapter:
             return self._dtype(state[self._span.start])
         return state[self._span].astype(self._dtype).reshape(self._shape)
 
+    def _differs_by_ones(self, shape: tuple[int, ...]) -> bool:
+        return [n for n in shape if n != 1] == [n for n in self._shape if n != 1]
 
-def _total(logpdf: Any) -> float:
-    return logpdf if isinstance(logpdf, float) else float(np.sum(logpdf))
+    def _total(self, logpdf: Any) -> float:
+        return logpdf if isinstance(logpdf, float) else float(self._numbers(logpdf, "logpdf").sum())
+
+    def _numbers(self, result: Any, method: str) -> Floats:
+        try:
+            if result is not None:  # NumPy would read a forgotten `return` as NaN.
+                return np.asarray(result, float)
+        except (TypeError, ValueError):
+            pass
+        raise TypeError(
+            f"{label_of(self._slots)} returned {result!r} from {method}, which must return a "
+            "number or one array of them."
+        )

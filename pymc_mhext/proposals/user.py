@@ -1,5 +1,6 @@
 """What every proposal of the user's is reduced to, and the move that joins several of them."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -36,6 +37,8 @@ class UserProposal:
     graphs: list[Variable] = field(default_factory=list)  # To notice when their data changes.
     # A version of the proposal for one chain, from its generator and its counters.
     for_chain: Callable[[Rng, Integers], "UserProposal"] | None = None
+    # Like `logq`, but zero density where the user's code fails, as `math.log` does out of range.
+    forgiving_logq: Routine | None = None
 
     @property
     def span(self) -> slice:
@@ -51,11 +54,15 @@ class UserProposal:
         self.draw.over_rows(states, candidates, rng)
         return candidates
 
-    def logpdf(self, candidates: Floats, states: Floats, rng: Rng) -> Floats:
-        """log q(candidate | state) for each pair of rows, with NaN read as zero density."""
-        assert self.logq is not None
+    def logpdf(self, candidates: Floats, states: Floats, rng: Rng, own: bool = False) -> Floats:
+        """log q(candidate | state) for each pair of rows, with NaN read as zero density.
+
+        So is an arithmetic error in the user's code, unless the candidates are its ``own`` draws.
+        """
+        density = self.logq if own else self.forgiving_logq or self.logq
+        assert density is not None
         with np.errstate(all="ignore"):
-            logq = self.logq.over_rows(states, candidates, rng)[:, 0]
+            logq = density.over_rows(states, candidates, rng)[:, 0]
         return np.where(np.isnan(logq), -np.inf, logq)
 
 
@@ -102,6 +109,17 @@ def require_matching_kind(slots: Sequence[Slot], discrete: bool) -> None:
                 f"{'an integer' if slot.integer else 'continuous'}. Give it a {wanted} proposal; "
                 "a dict gives each variable its own."
             )
+
+
+def takes(function: Callable[..., object], count: int) -> bool:
+    """Whether the function can be called with this many arguments, as far as Python can tell."""
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # A built-in function may have no signature.
+        pass
+    return True
 
 
 def fingerprint(proposals: Sequence[UserProposal], layout: Layout) -> dict[str, str]:

@@ -18,7 +18,7 @@ from pymc_mhext.target.variables import list_names
 def is_by_variable(model: pm.Model, given: Any) -> bool:
     """Whether an argument maps variables to their own settings."""
     if isinstance(given, pd.Series):
-        return any(label in model.named_vars for label in given.index)
+        return any(_owner(model, label) in model.named_vars for label in given.index)
     return isinstance(given, Mapping) and not isinstance(given, xr.DataTree | xr.Dataset)
 
 
@@ -27,6 +27,9 @@ def choose_variables(model: pm.Model, chosen: Any, setting: Any) -> tuple[list[V
     variables = None if chosen is None else find_variables(model, chosen)
     if not is_by_variable(model, setting):
         return variables or find_variables(model, model.free_RVs), setting
+    if isinstance(setting, pd.Series):
+        groups = setting.groupby([_owner(model, label) for label in setting.index], sort=False)
+        setting = {name: part.iloc[0] if len(part) == 1 else part for name, part in groups}
     keys = find_variables(model, list(setting.keys()))
     if variables is not None and set(keys) != set(variables):
         raise ValueError(
@@ -64,6 +67,12 @@ def read_scale(given: Any, layout: Layout) -> Floats:
 def read_covariance(given: Any, layout: Layout) -> Floats:
     """A positive definite matrix with a row for each element that the step moves."""
     label = f"cov for {list_names(layout.slots)}"
+    if isinstance(given, pd.DataFrame) and given.shape[0] == given.shape[1]:
+        places = {slot.name: slot.start for slot in layout.slots}
+        owners = [_owner(layout.model, column) for column in given.columns]
+        if all(owner in places for owner in owners):
+            order = np.argsort([places[owner] for owner in owners], kind="stable")
+            given = given.iloc[order, order]
     cov = np.atleast_2d(_numbers(given, label))
     if cov.shape != (layout.size, layout.size):
         raise ValueError(
@@ -75,6 +84,15 @@ def read_covariance(given: Any, layout: Layout) -> Floats:
         if np.allclose(correlation, correlation.T) and np.linalg.eigvalsh(correlation)[0] > 1e-15:
             return cov
     raise ValueError(f"{label} must be finite, symmetric and positive definite.")
+
+
+def _owner(model: pm.Model, label: Any) -> Any:
+    """The name of the variable behind a label such as ``beta[0]``, as ArviZ's tables have."""
+    return (
+        label.partition("[")[0]
+        if isinstance(label, str) and label not in model.named_vars
+        else label
+    )
 
 
 def _read_scale(given: Any, slots: list[Slot], layout: Layout) -> Floats:

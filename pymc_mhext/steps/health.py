@@ -1,6 +1,7 @@
 """What a chain tells its user: what tuning chose, and at the end, what went wrong."""
 
 from collections.abc import Iterator
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -15,14 +16,17 @@ from pymc_mhext.target.variables import prior_normalisation
 _FEWEST_PROPOSALS = 100
 _HARDLY = 0.02
 _RUNAWAY = 1e12
+_MANY_STEPS = 8
 IMPROPER = (
     "The posterior may be improper: the density does not fall off in some direction. Give the "
     "flat variables proper priors."
 )
+_tuned_states: WeakKeyDictionary[Chain, Floats] = WeakKeyDictionary()
 
 
 def summarise_tuning(chain: Chain, tuning: Tuning) -> str:
     """The line that lets a user budget likelihood calls. Empty if nothing was chosen."""
+    _tuned_states[chain] = chain.current.copy()
     if not tuning.choices:
         return ""
     return (
@@ -68,25 +72,41 @@ def _problems(chain: Chain, tuning: Tuning | None, weights: list[Floats]) -> Ite
 
 
 def _poor_acceptance(chain: Chain) -> str:
-    proposed = sum(move.proposed for move in chain.moves)
-    if proposed < _FEWEST_PROPOSALS:
-        stuck = not proposed and chain.counters[Counter.TIME] > _FEWEST_PROPOSALS
+    if not any(move.proposed for move in chain.moves):
+        stuck = chain.counters[Counter.TIME] > _FEWEST_PROPOSALS
         return "The chain never moved: every candidate equalled the current state." * bool(stuck)
-    acceptance = sum(move.accepted for move in chain.moves) / proposed
+    # Integers that move well must not hide continuous variables that do not.
+    walks = [move for move in chain.moves if move.kind == Kind.WALK]
+    swept = all(move.kind in (Kind.WALK, Kind.ELEMENT, Kind.TRANSFER) for move in chain.moves)
+    moves = walks if walks and swept else chain.moves
+    proposed = sum(move.proposed for move in moves)
+    if proposed < _FEWEST_PROPOSALS:
+        return ""
+    acceptance = sum(move.accepted for move in moves) / proposed
     if _HARDLY <= acceptance <= 1 - _HARDLY:
         return ""
     opening = f"The chain hardly moved: it accepted {acceptance:.2%} of its candidates."
-    first = chain.tallies[0]
-    if len(chain.tallies) == 1 and first.kind == Kind.WALK and np.isfinite(first.width):
+    kinds = {move.kind for move in moves}
+    row = next(row for row in chain.tallies if row.kind in kinds)
+    if kinds == {Kind.WALK} and np.isfinite(row.width):
         return (
             f"{opening} Its steps are too {'large' if acceptance < 0.5 else 'small'}: multiply the "
-            f"scale by about {width_factor(acceptance, first.dimension):.2g}, or pass adapt=True."
+            f"scale by about {width_factor(acceptance, row.dimension):.2g}, or pass adapt=True."
         )
     if acceptance > 0.5:
-        return ""  # A good independence or guided proposal accepts nearly everything.
-    if len(chain.tallies) == 1 and first.kind == Kind.INDEPENDENCE:
+        # A good independence or autoregressive proposal accepts nearly everything too.
+        return f"{opening} Propose larger steps." * (kinds == {Kind.WALK} and _diffused(chain))
+    if kinds == {Kind.INDEPENDENCE}:
         return (
             f"{opening} The proposal is far from the posterior: centre it there and make it a "
             "little wider than the posterior, or use AdaptiveMH."
         )
     return f"{opening} Propose smaller steps, raise tune, or reparametrise the model."
+
+
+def _diffused(chain: Chain) -> bool:
+    """Whether the chain ended many typical steps away from where tuning left it."""
+    size, accepted = chain.layout.size, sum(move.accepted for move in chain.moves)
+    journey = (chain.current[:size] - _tuned_states[chain][:size]) * chain.inverse_scale
+    step = sum(move.distance for move in chain.moves) / accepted
+    return bool(journey @ journey > _MANY_STEPS**2 * step)

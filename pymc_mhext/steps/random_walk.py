@@ -26,6 +26,9 @@ from pymc_mhext.steps.start import jitter_start
 from pymc_mhext.target import Space, Target
 from pymc_mhext.target.identity import digest
 
+# Any narrower, and steps would round to zero so often that an integer silently stood still.
+_NARROWEST_INTEGER_STEP = 0.5
+
 
 class RandomWalkMH(MetropolisHastings):
     """Metropolis-Hastings with candidates that depend on the current state.
@@ -40,7 +43,8 @@ class RandomWalkMH(MetropolisHastings):
         What to sample. By default every free variable, or the keys of a dict given as ``scale``
         or ``proposal``.
     scale : number, array or dict, optional
-        The standard deviations of a normal walk.
+        The standard deviations of a normal walk. An integer's is at least 0.5, since its steps
+        are rounded.
     cov : matrix, optional
         The covariance of a normal walk, over the variables flattened in the order of ``vars``.
     proposal : function, object or dict, optional
@@ -145,11 +149,12 @@ class RandomWalkMH(MetropolisHastings):
             root = np.linalg.cholesky(cov[np.ix_(~layout.integers, ~layout.integers)])
         else:
             scales = read_scale(self._setting if self._given else 1.0, layout)
+        scales = np.where(layout.integers, np.maximum(scales, _NARROWEST_INTEGER_STEP), scales)
 
         def tuner(chain: Chain, tune: int, disperse: bool) -> Tuner:
             if disperse:
                 jitter_start(chain)
-            sweep = NormalSweep(chain, scales, root)
+            sweep = NormalSweep(chain, scales, root, redraw_categories=not self._given)
             if not self._adapt:
                 return sweep.fixed(tune, self._count)
             cheap = layout.covers_model and not target.calls_python

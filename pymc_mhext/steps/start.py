@@ -16,14 +16,14 @@ def start_chain(chain: Chain, values: Floats) -> None:
     target, layout = chain.target, chain.layout
     chain.place(values)
     point = chain.current[: layout.size].copy()
-    densities = chain.evaluate(np.tile(point, (2 if target.calls_python else 1, 1)))
-    chain.noisy = not agree(densities[0, 0], densities[-1, 0])
+    densities = chain.evaluate(np.tile(point, (2, 1)))
+    chain.noisy = target.draws_noise or not agree(*densities[:, 0])
     if chain.noisy and not layout.covers_model:
         raise noisy_beside_others()
     density = densities[np.isfinite(densities[:, 0]).argmax()]
     for _ in range(_NOISY_RETRIES if target.draws_noise else 0):
         if not np.isfinite(density[0]):  # A simulator may miss the data by chance.
-            chain.noisy, [density] = True, chain.evaluate(point[None])
+            [density] = chain.evaluate(point[None])
     if not np.isfinite(density[0]):
         raise ValueError(
             f"The chain cannot start at {layout.describe(chain.current)}: "

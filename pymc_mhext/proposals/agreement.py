@@ -1,0 +1,180 @@
+"""Statistical tests that a proposal's draws agree with what it claims about them.
+
+Each test looks at differences that are symmetric about zero if the claim is right. For those,
+sum(d) / sqrt(sum(d**2)) exceeds t in size with probability below 2 exp(-t**2 / 2), by Hoeffding's
+inequality, whatever the distribution. That is what bounds the false alarms.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_mhext.arrays import Floats
+from pymc_mhext.proposals.trial import Trial
+
+_FIRST_ROUND = 3000  # Draws, over all the states that are tried.
+_ROUND_NUMBERS = 2**21  # A large model gets fewer draws, to bound the memory.
+_ROUNDS = 5  # Each doubles the draws so far.
+_LARGEST_FIT = 60
+_FREQUENT = 0.03
+
+# A matrix with a row for each draw and a column for each test, and what a failure would mean.
+type Evidence = Iterator[tuple[Floats, Callable[[], str]]]
+
+
+def find_disagreement(trials: Sequence[Trial], symmetric: bool, false_alarms: float) -> str:
+    """Describe what is wrong with the proposal. Empty if the tests find nothing.
+
+    More draws are taken only while some test looks suspicious, so a right proposal is cheap to
+    check, and a slightly wrong one is still caught.
+    """
+    gather = _reversal_tests(trials) if symmetric else _density_tests(trials)
+    size = max(100, min(_FIRST_ROUND, _ROUND_NUMBERS // len(trials[0].state)) // len(trials))
+    totals, suspects = np.zeros((2, 1)), np.array(True)
+    for number in range(_ROUNDS):
+        sums, faults = [], []
+        with np.errstate(all="ignore"):
+            for differences, fault in gather(size << max(0, number - 1)):
+                sums.append([differences.sum(axis=0), (differences**2).sum(axis=0)])
+                faults += [fault] * differences.shape[1]
+        if not faults:
+            break
+        totals = totals + np.hstack(sums)
+        scores = abs(totals[0]) / np.sqrt(totals[1] + 1e-12)
+        failed = scores > np.sqrt(2 * np.log(2 * len(scores) * _ROUNDS / false_alarms))
+        if failed.any():
+            return faults[failed.argmax()]()
+        # Chance puts the largest score near this root. A real fault's grows with every round.
+        suspects = suspects & (scores > np.sqrt(2 * np.log(len(scores))) + (number - 1) / 2)
+        if not suspects.any():
+            break
+    return ""
+
+
+class _Draws(NamedTuple):
+    trial: Trial
+    values: Floats
+    logq: Floats
+
+
+def _density_tests(trials: Sequence[Trial]) -> Callable[[int], Evidence]:
+    def misfit(trial: Trial | None) -> Callable[[], str]:
+        return lambda: (
+            "has a logpdf that is not the density of its sample method"
+            f"{f', {trial.where}' if trial and len(trials) > 1 else ''}. Look for a variance given "
+            "as a standard deviation, a missing Jacobian such as 1/x, or a logpdf that is not -inf "
+            "where sample cannot go."
+        )
+
+    def unequal(first: Trial, second: Trial) -> Callable[[], str]:
+        return lambda: (
+            f"has a logpdf whose total is not the same {first.where} as {second.where}. A "
+            "normalising constant, or a Jacobian such as 1/x, that depends on the current value "
+            "must stay in it."
+        )
+
+    def gather(size: int) -> Evidence:
+        draws = [_Draws(t, values := t.sample(size), t.logpdf(values, own=True)) for t in trials]
+        changes = [_changes_under_metropolis(*each) for each in draws]
+        yield from zip(changes, map(misfit, trials), strict=True)
+        if len(trials) > 1:
+            yield np.vstack(changes), misfit(None)
+            for first, second in zip(draws, draws[1:] + draws[:1], strict=True):
+                flow = _crossings(first, second.trial) - _crossings(second, first.trial)
+                yield flow[:, None], unequal(first.trial, second.trial)
+
+    return gather
+
+
+def _changes_under_metropolis(trial: Trial, draws: Floats, logq: Floats) -> Floats:
+    """Metropolis steps on the claimed density leave the draws' distribution alone, if it fits."""
+    draws, logq = draws[logq > -np.inf], logq[logq > -np.inf]
+    after, logq_after = draws.copy(), logq.copy()
+    for propose in (_redraw, _shift, _redraw):  # A palindrome, so the whole is reversible.
+        moved, log_hastings = propose(trial, after)
+        logq_moved = trial.logpdf(moved)
+        accepted = trial.accept(logq_moved - logq_after + log_hastings)
+        after[accepted], logq_after[accepted] = moved[accepted], logq_moved[accepted]
+    changes = _features(trial, after) - _features(trial, draws)
+    return np.nan_to_num(np.column_stack([changes, np.tanh((logq_after - logq) / 8)]))
+
+
+def _redraw(trial: Trial, draws: Floats) -> tuple[Floats, Floats | float]:
+    """Draw afresh from a normal fitted to the pilot, within the subspace that the pilot fills."""
+    pilot = trial.pilot[(abs(trial.pilot - trial.centre) < 6 * trial.spread).all(axis=1)]
+    if trial.integers.any() or draws.shape[1] > min(_LARGEST_FIT, len(pilot) / 4):
+        return _shift(trial, draws)
+    mean = pilot.mean(axis=0)
+    _, sizes, axes = np.linalg.svd((pilot - mean) / trial.spread, full_matrices=False)
+    kept = sizes > 1e-5 * sizes[0]
+    sizes, axes = sizes[kept] / np.sqrt(len(pilot)), axes[kept]
+    old = (draws - mean) / trial.spread @ axes.T / sizes
+    new = trial.rng.standard_normal(old.shape)
+    return draws + (new - old) * sizes @ axes * trial.spread, (new**2 - old**2).sum(axis=1) / 2
+
+
+def _shift(trial: Trial, draws: Floats) -> tuple[Floats, float]:
+    """Add a difference of pilot draws: symmetric, well scaled, and parallel to a simplex."""
+    count, size = draws.shape
+    steps = np.subtract(*trial.pilot[trial.rng.integers(len(trial.pilot), size=(2, count))])
+    # Half the rows move one element alone, since a step on many integers is seldom accepted.
+    alone = trial.rng.random((count, 1)) < 0.5
+    chosen = trial.rng.integers(size, size=(count, 1)) == np.arange(size)
+    together = np.where(trial.integers, 1.0, min(1.2, 1.7 / np.sqrt(size)))
+    return draws + steps * np.where(alone, chosen, together), 0.0
+
+
+def _features(trial: Trial, draws: Floats) -> Floats:
+    """Bounded summaries of location and spread, for each element and overall."""
+    z = np.clip((draws - trial.centre) / trial.spread, -3, 3)
+    if z.shape[1] == 1:
+        return np.column_stack([z, z**2])
+    total = z.sum(axis=1)
+    return np.column_stack([z, z**2, total, total**2, (z**2).sum(axis=1)])
+
+
+def _crossings(draws: _Draws, other: Trial) -> Floats:
+    """Map draws from one state to another's, and accept or reject them by the claimed densities.
+
+    Both ways are accepted equally often, unless a normaliser that depends on the state is missing.
+    """
+    trial, layout = draws.trial, other.target.layout
+    if any(layout.free_size(slot) < slot.size for slot in trial.proposal.slots):
+        stretch = np.ones(len(trial.current))
+        start, end = (t.pilot.mean(axis=0) for t in (trial, other))
+        start, end = (np.where(trial.integers, np.floor(mean), mean) for mean in (start, end))
+    else:
+        stretch = np.where(trial.integers, 1.0, other.spread / trial.spread)
+        start, end = trial.centre, other.centre
+    logq = other.logpdf(end + (draws.values - start) * stretch) + np.log(stretch).sum()
+    return trial.accept(logq - draws.logq).astype(float)
+
+
+def _reversal_tests(trials: Sequence[Trial]) -> Callable[[int], Evidence]:
+    """A candidate that a symmetric proposal draws often must lead back just as often."""
+    pairs = []
+    for trial in trials:
+        values, counts = np.unique(trial.pilot, axis=0, return_counts=True)
+        often = (counts > _FREQUENT * len(trial.pilot)) & (values != trial.current).any(axis=1)
+        values = values[often][np.argsort(-counts[often])]
+        pairs += [(trial, state) for state in trial.states(values[trial.inside(values)][:2])]
+
+    def arrivals(trial: Trial, origin: Floats, goal: Floats, size: int) -> Floats:
+        candidates = trial.proposal.sample(np.tile(origin, (size, 1)), trial.rng)
+        close = abs(candidates - goal) <= 1e-5 * abs(goal - origin).max()
+        return close.all(axis=1, keepdims=True).astype(float)
+
+    def lopsided(trial: Trial, there: Floats) -> Callable[[], str]:
+        return lambda: (
+            f"is not symmetric: it steps {trial.where} to {trial.target.layout.describe(there)} "
+            "more or less often than it steps back. Remove symmetric=True and give it a density, "
+            "or let it step over a bound, where the candidate is simply rejected."
+        )
+
+    def gather(size: int) -> Evidence:
+        for trial, there in pairs:
+            out = arrivals(trial, trial.state, there, size)
+            yield out - arrivals(trial, there, trial.state, size), lopsided(trial, there)
+
+    return gather
