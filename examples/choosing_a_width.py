@@ -9,12 +9,23 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pymc as pm
+from scipy import stats
 
 import pymc_mhext as mh
 
 MEAN, SD = 2.0, 1.5
 WIDTHS = [0.2, 1, 3, 3.5, 10]
 CHAINS = 4
+
+
+def exact_efficiency(width: float) -> float:
+    """Effective draws of the mean for each draw, from the walk's transition matrix on a grid."""
+    x, spacing = np.linspace(-6 * SD, 6 * SD, 601, retstep=True)
+    p = stats.norm.pdf(x, 0, SD) * spacing
+    moves = stats.norm.pdf(x, x[:, None], width) * spacing * np.minimum(1, p / p[:, None])
+    transition = moves + np.diag(1 - moves.sum(axis=1))
+    autocovariances = (p * x) @ np.linalg.solve(np.eye(len(x)) - transition + p, x)
+    return 1 / (2 * autocovariances / SD**2 - 1)
 
 
 def main(draws: int = 9000, figures: Path = Path(__file__).parent / "figures") -> pd.DataFrame:
@@ -34,6 +45,7 @@ def main(draws: int = 9000, figures: Path = Path(__file__).parent / "figures") -
             "acceptance": scan["acceptance"],
             "exact acceptance": 2 / np.pi * np.arctan(2 * SD / scan.index.to_numpy()),
             "ESS per chain": scan["ess"] / CHAINS,
+            "exact ESS": [draws * exact_efficiency(width) for width in WIDTHS],
         }
     )
     print(f"Target N({MEAN}, {SD}), {CHAINS} chains of {draws:,} draws")

@@ -18,7 +18,9 @@ def width_factor(acceptance: float, dimension: int) -> float:
     T is Student's distribution function with d degrees of freedom.
     """
     observed = np.clip(acceptance, 1e-4, 1 - 1e-4)
-    return float(stdtrit(dimension, best_acceptance(dimension) / 2) / stdtrit(dimension, observed / 2))
+    return float(
+        stdtrit(dimension, best_acceptance(dimension) / 2) / stdtrit(dimension, observed / 2)
+    )
 
 
 def pareto_shape(log_weights: Floats) -> float:
@@ -37,11 +39,12 @@ def pareto_shape(log_weights: Floats) -> float:
     return np.inf if np.isnan(shape) else shape
 
 
-def tails_too_light(weights: Floats) -> bool:
+def tails_too_light(weights: Floats, caution: float = 0.0) -> bool:
     """Whether an independence proposal's weights grow without bound in its own tails.
 
     ``weights`` has a row of ``stats.Weight`` for each draw. A proposal that is far too wide also
-    has a large Pareto shape, but its largest weights lie where it draws often.
+    has a large Pareto shape, but its largest weights lie where it draws often. ``caution``
+    lowers the limit on that shape by so many of its standard errors.
     """
     weights = weights[np.isfinite(weights[:, Weight.LOG_LARGEST])]
     log_weight, logq = weights[:, Weight.LOG_LARGEST], weights[:, Weight.LOGQ_OF_LARGEST]
@@ -49,7 +52,8 @@ def tails_too_light(weights: Floats) -> bool:
         return False
     heaviest = np.argsort(log_weight)[-10:]
     in_the_tails = np.median(logq[heaviest]) < np.quantile(logq, 0.1)
-    return bool(in_the_tails and pareto_shape(log_weight) > _INFINITE_VARIANCE)
+    error = (1 + _INFINITE_VARIANCE) / np.sqrt(_tail_length(len(weights)))
+    return bool(in_the_tails and pareto_shape(log_weight) > _INFINITE_VARIANCE - caution * error)
 
 
 def _tail_length(count: int) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from pymc_mhext.plots.canvas import GREY, Canvas
@@ -45,7 +46,7 @@ def plot_scan(
     ):
         raise TypeError("plot_scan takes the table that scan_scale returns.")
     table = table.sort_index()
-    widths = table.index.to_numpy()
+    widths, ticks = table.index.to_numpy(), _ticks(table)
     canvas = Canvas(
         ["walk"], list(_PANELS), backend, {"figsize": (9, 3.4), **(figure_kwargs or {})}
     )
@@ -56,8 +57,16 @@ def plot_scan(
         draw.scatter(widths, values, panel, color=colour)
         draw.vline(table["ess"].idxmax(), panel, color=GREY, linestyle="C1", width=1)
         draw.xscale(panel, "log")
-        if len(widths) <= 10:
-            draw.xticks(widths, [f"{width:.3g}" for width in widths], panel)
+        draw.xticks(ticks, [f"{width:.3g}" for width in ticks], panel)
         draw.ylim((0, 1.1 * max(values.max(), 1) if column == "ess" else 1.02), panel)
         canvas.label(panel, "width", name)
     return canvas.collection
+
+
+def _ticks(table: pd.DataFrame) -> list[float]:
+    """The widths whose labels have room, with the best served first."""
+    room, ticks = np.ptp(np.log(table.index.to_numpy())) / 9, list[float]()
+    for width in table["ess"].sort_values(ascending=False).index:
+        if all(abs(np.log(width / tick)) > room for tick in ticks):
+            ticks.append(width)
+    return sorted(ticks)

@@ -64,7 +64,7 @@ class Scene:
         far = self.candidate[:, axis]
         far = far[(far > np.nanmin(near) - reach) & (far < np.nanmax(near) + reach)]
         low, high = np.nanmin([*near, *far]), np.nanmax([*near, *far])
-        margin = 0.04 * (high - low) or 1.0
+        margin = (0.04 if len(self.labels) == 1 else 0.08) * (high - low) or 1.0
         return low - margin, high + margin
 
 

@@ -131,7 +131,8 @@ def _require_reliable(weights: Floats) -> None:
     if np.isfinite(log_sums).any():
         sums = np.exp(log_sums - log_sums.max())
         effective = sums.sum() ** 2 / (sums @ sums)
-    if tails_too_light(weights):
+    # A run that has missed the largest weights underrates their shape as well as their mean.
+    if tails_too_light(weights, caution=1.0):
         raise _refusal(
             "the weights are unreliable, since the proposal's tails are too light. The estimate "
             f"would be too low, and its standard error too small. {_BETTER_PROPOSAL}"
