@@ -17,7 +17,7 @@ from pymc_mhext.target.likelihood import agree
 
 __all__ = ["Checkpoint", "agree"]
 
-# The scopes of facts. The model's bind once a value is stored, and the run's once a chain has begun.
+# Scopes of facts. The model's bind once a value is stored, and the run's once a chain has begun.
 _MODEL, _RUN = "model", "run"
 _VERIFYING_SECONDS = 0.25
 _UNSEEDED_ENTROPY = 2**96  # NumPy takes 128 bits from the system when it is given no seed.

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NoReturn
 import numpy as np
 import psutil
 import pymc as pm
+import pytensor
 from pymc.step_methods.compound import BlockedStep, CompoundStep, StepMethodState
 from pymc.util import get_random_generator
 from pytensor.graph.basic import Variable
@@ -33,6 +34,7 @@ from pymc_mhext.steps.sequence import ChainSequence
 from pymc_mhext.steps.start import is_default_start, start_chain
 from pymc_mhext.target import Layout, Space, Target
 from pymc_mhext.target.identity import density_sources
+from pymc_mhext.target.variables import list_names
 
 _TRACE_COPIES = 2  # PyMC holds each chain's statistics, and then stacks them.
 _BOUND_TO_PROCESS = ("_plan", "_output", "_run", "_ledger", "_workers", "_checkpoint", "_sequence")
@@ -87,7 +89,8 @@ class MetropolisHastings(BlockedStep):
                 f"executor must be a concurrent.futures.Executor, not {executor!r}. For Dask, pass "
                 "client.get_executor()."
             )
-        self.model, self._variables, self._space = model, list(variables), space
+        # A nested model knows only its own part of the density.
+        self.model, self._variables, self._space = model.root, list(variables), space
         self.vars = [model.rvs_to_values[variable] for variable in variables]
         self.name = naming.choose_name(self, name, self.kind, variables)
         self.rng, self.tune = get_random_generator(rng), True
@@ -97,13 +100,14 @@ class MetropolisHastings(BlockedStep):
         self._record, self._jitter, self._check = record, jitter, check
         self._executor, self._process = executor, os.getpid()
         self._checkpoint_path = _read_path(checkpoint)
-        self._sources = [variable.name for variable in density_sources(model)]
+        self._sources = [variable.name for variable in density_sources(self.model)]
         self._run: Run | None = None
         self._ledger: Ledger | None = None
         self._workers: Workers | None = None
         self._chain_setup: tuple[int, int, int] | None = None
         self._sequence: ChainSequence | None = None
         self._was_stale = False
+        self._float = pytensor.config.floatX  # A spawned worker would have the default.
 
         self._compile(vet=True)
         self._shapes = [slot.shape for slot in self._plan.target.layout.value_slots]
@@ -166,8 +170,9 @@ class MetropolisHastings(BlockedStep):
 
     def _compile(self, vet: bool) -> None:
         """Make the plan. To ``vet`` it is to test the checkpoint and the proposal against it."""
-        target = Target(Layout(self.model, self._variables, self._space))
-        plan, checkpoint = self._make_plan(target), None
+        with pytensor.config.change_flags(floatX=self._float):
+            target = Target(Layout(self.model, self._variables, self._space))
+            plan, checkpoint = self._make_plan(target), None
         if self._checkpoint_path is not None:
             settings = {"step": type(self).__name__, "steps_per_draw": str(self._steps or "auto")}
             settings |= {"jitter": str(bool(self._jitter)), **plan.settings}
@@ -177,7 +182,9 @@ class MetropolisHastings(BlockedStep):
         if vet and self._check and plan.check is not None:
             self._workers = None
             try:
-                plan.check(self._open_ledger(target, checkpoint and checkpoint.open_pilot()))
+                plan.check(
+                    self._open_ledger(target, checkpoint.open_pilot() if checkpoint else None)
+                )
             finally:
                 self._drop_run()
         rows = (self._steps or 1) * plan.sweep if self._record else 0
@@ -194,6 +201,11 @@ class MetropolisHastings(BlockedStep):
         tune, draws, order = self._chain_setup
         self._output.order = order
         target, origin = self._plan.target, self.rng.bit_generator.seed_seq
+        if set(point) != set(target.layout.default_point):
+            raise ValueError(
+                f"The step {self.name!r} belongs to a model of {list_names(self.model.free_RVs)}, "
+                "which is not the one being sampled. With nested models, sample the outermost."
+            )
         journal, seed, start = None, int(self.rng.integers(2**63)), target.layout.flatten(point)
         if self._checkpoint is not None:
             journal, seed, start = self._checkpoint.open_chain(origin, seed, tune, start)
@@ -279,7 +291,7 @@ class MetropolisHastings(BlockedStep):
 
     def __copy__(self) -> Any:
         # PyMC's population samplers copy each step once for each chain.
-        copy = object.__new__(type(self))
+        copy: Any = object.__new__(type(self))
         vars(copy).update(vars(self), _run=None, _ledger=None, _workers=None)
         copy._chain_setup = copy._sequence = None
         return copy
@@ -307,6 +319,6 @@ def _restore(cls: type, state: bytes) -> Any:
 
 def _as_bytes(point: Point) -> bytes | None:
     try:
-        return b"".join(point.values())  # type: ignore[arg-type]
+        return b"".join(point.values())
     except TypeError:  # Another step has left a value that is not a contiguous array.
         return None

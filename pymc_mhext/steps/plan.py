@@ -28,6 +28,7 @@ class Plan:
     sweep: int = 1  # The transitions that `steps_per_draw` counts as one.
     check: Callable[[Ledger | None], None] | None = None  # Raises if the proposal is unsafe.
     normalised: bool = True  # Whether the independence proposal is known to integrate to one.
+    draws_all: bool = True  # Whether it covers all of the step's variables.
     graphs: Sequence[Variable] = ()  # Those of the proposal, whose data is compiled in too.
     settings: dict[str, str] = field(default_factory=dict)  # A checkpoint must match these,
     fingerprints: dict[str, str] = field(default_factory=dict)  # and these within a release.
@@ -42,7 +43,7 @@ class Plan:
 
     def evidence(self) -> Evidence:
         """Whether the mean weight of the independence candidates is the evidence."""
-        if not self.target.layout.covers_model:
+        if not (self.target.layout.covers_model and self.draws_all):
             return Evidence.PARTIAL_STEP
         proposal = Evidence.VALID if self.normalised else Evidence.UNNORMALISED_PROPOSAL
         return prior_normalisation(self.target.layout.model) or proposal

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pytensor.tensor as pt
+from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.distributions.simulator import SimulatorRV
 from pymc.logprob.basic import conditional_logp
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
@@ -11,6 +12,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.op import Op
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.op import RandomVariable
 
 from pymc_mhext.arrays import Floats
 from pymc_mhext.native.graphs import compile_graph
@@ -55,7 +57,7 @@ class Target:
         self.log_likelihood = Likelihood(layout.state, costly)
         self.stages = addresses([*self._cheap, *self.log_likelihood.routines])
         self.python_ops = {op for terms in python for term in terms for op in term.python}
-        self.draws_noise = any(isinstance(op, SimulatorRV) for op in self.python_ops)
+        self.draws_noise = bool(_random_nodes([t.logp for terms in self._plan for t in terms]))
 
     def log_prior(self, states: Floats) -> Floats:
         """The log density of each row in the state's own space, without the likelihood."""
@@ -75,6 +77,9 @@ class Target:
                 logp = value(compile_graph(self.layout.state, returns=[term.logp]))
                 if not np.isfinite(logp):
                     return f"the log density of {term.name!r} is {logp}"
+        for slot in self.layout.value_slots:
+            if not np.isfinite(slot.view(self.layout.values_from_states(states))).all():
+                return f"{slot.name!r} is not finite"
         return "the log density is not finite"
 
 
@@ -134,7 +139,20 @@ def _raw_terms(layout: Layout, stand_ins: dict[Variable, Variable]) -> dict[Vari
     free = len(stand_ins)
     sources = [*model.free_RVs, *model.potentials, *model.observed_RVs]
     graphs = graph_replace([*logps[:free], *model.potentials, *logps[free:]], values, strict=False)
-    return {s: as_tensor(graph).sum() for s, graph in zip(sources, graphs, strict=True)}
+    terms = {s: as_tensor(graph).sum() for s, graph in zip(sources, graphs, strict=True)}
+    for source in model.basic_RVs:
+        # PyMC refuses these too. Left alone, they would be averaged over as noise.
+        if any(not isinstance(v.owner.op, SimulatorRV) for v in _random_nodes([terms[source]])):
+            raise ValueError(
+                f"The density of {source.name!r} depends on a random variable that is not in the "
+                "model. Look for a Minibatch, a .dist(), or a variable of another model."
+            )
+    return terms
+
+
+def _random_nodes(graphs: list[Variable]) -> list[Variable]:
+    drawing = (RandomVariable, SymbolicRandomVariable)
+    return [v for v in ancestors(graphs) if v.owner and isinstance(v.owner.op, drawing)]
 
 
 def _depends_on_step(layout: Layout, variables: list[Variable]) -> bool:

@@ -199,7 +199,8 @@ class Layout:
         """The step's variables at a state, for a message."""
         [natural] = self.natural_from_states(state[None])
         with np.printoptions(precision=6, threshold=12, linewidth=10_000):
-            return ", ".join(f"{s.name} = {s.view(natural)}" for s in self.natural_slots)
+            text = ", ".join(f"{s.name} = {s.view(natural)}" for s in self.natural_slots)
+        return text.replace("\n", "")
 
     @cached_property
     def _to_natural(self) -> Routine | None:
