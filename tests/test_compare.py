@@ -25,6 +25,14 @@ def test_the_table_describes_each_run():
     assert row.ess_per_second == row.ess / row.seconds
 
 
+def test_pymcs_own_step():
+    with models.normal():
+        [row] = mh.compare({"pymc": pm.Metropolis()}, **OPTIONS | {"draws": 500}).itertuples()
+    assert abs(row.mean_x) < 5 * row.mcse_x
+    assert 0.2 < row.acceptance < 0.9
+    assert row.seconds > 0
+
+
 def test_a_wrong_spread_is_flagged_though_the_means_agree():
     wide = models.Written(lambda rng, x: rng.normal(0, 1.2))
     with models.normal(), pytest.warns(UserWarning, match="disagree about the sd of x"):

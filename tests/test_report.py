@@ -102,6 +102,11 @@ def test_constants_and_flags_do_not_fail_a_run():
     assert "fixed, zero" in verdict.notes[0]
 
 
+def test_a_posterior_that_arviz_thinned():
+    thinned = arviz_stats.thin(gamma_run(), factor=4)
+    assert mh.report(thinned).summary["mean"].item() == pytest.approx(thinned["theta"].mean())
+
+
 def test_var_names():
     run = draws_only(good=noise(4, 500), bad=noise(4, 500).cumsum(axis=1))
     assert "bad" in problems(run)

@@ -18,16 +18,19 @@ class Canvas:
         self,
         rows: Sequence[str],
         columns: Sequence[str],
+        inches: tuple[float, float],
         backend: str | None,
-        figure_kwargs: Mapping[str, Any],
+        figure_kwargs: Mapping[str, Any] | None,
     ) -> None:
         from arviz_plots import PlotCollection
 
         self.backend = _choose_backend(backend)
         self.draw = import_module(f"arviz_plots.backend.{self.backend}")
-        options = {"figsize_units": "inches", **figure_kwargs}
+        options = dict(figure_kwargs or {})
         if self.backend == "matplotlib":
-            options.setdefault("layout", "constrained")
+            options = {"figsize": inches, "layout": "constrained", **options}
+        elif "figsize" not in options:
+            options |= {"figsize": [int(100 * side) for side in inches], "figsize_units": "dots"}
         grid = xr.DataArray(
             np.zeros((len(rows), len(columns))), coords={"row": list(rows), "column": list(columns)}
         )

@@ -68,12 +68,15 @@ def plot_diagnostics(
     most = max((rcParams["plot.max_subplots"] or 10**9) // len(_VIEWS), 1)
     chosen = list(islice(elements(posterior), most + 1))
     if len(chosen) > most:
-        raise ValueError(f"At most {most} elements fit. Pick some with var_names and coords.")
+        raise ValueError(
+            f"At most {most} elements fit. Pick some with var_names and coords, or raise ArviZ's "
+            "rcParams['plot.max_subplots']."
+        )
     densities = _densities(density, chosen, whole)
     tuning = _tuning_draws(idata, posterior)
 
-    options = {"figsize": (13, 0.8 + 2.4 * len(chosen)), **(figure_kwargs or {})}
-    canvas = Canvas([element.label for element in chosen], _VIEWS, backend, options)
+    size = (13, 0.8 + 2.4 * len(chosen))
+    canvas = Canvas([element.label for element in chosen], _VIEWS, size, backend, figure_kwargs)
     colours = canvas.colours(posterior.sizes["chain"])
     for element, known, panels in zip(chosen, densities, canvas.panels, strict=True):
         draws = posterior[element.name].sel(element.where)

@@ -47,9 +47,7 @@ def plot_scan(
         raise TypeError("plot_scan takes the table that scan_scale returns.")
     table = table.sort_index()
     widths, ticks = table.index.to_numpy(), _ticks(table)
-    canvas = Canvas(
-        ["walk"], list(_PANELS), backend, {"figsize": (9, 3.4), **(figure_kwargs or {})}
-    )
+    canvas = Canvas(["walk"], list(_PANELS), (9, 3.4), backend, figure_kwargs)
     draw, [colour] = canvas.draw, canvas.colours(1)
     for (column, name), panel in zip(_PANELS.items(), canvas.panels[0], strict=True):
         values = table[column].to_numpy()

@@ -13,7 +13,7 @@ from pymc_mhext import stats
 from pymc_mhext.arrays import Floats
 from pymc_mhext.plots.canvas import GREY, Canvas
 from pymc_mhext.readers.explanation import find_label
-from pymc_mhext.readers.runs import StepLog, element_labels, read_posterior
+from pymc_mhext.readers.runs import SAMPLE_DIMS, StepLog, element_labels, read_posterior
 from pymc_mhext.readers.selection import Coords, Element, VarNames, elements, select
 from pymc_mhext.readers.tracing import recorded_steps, tabulate
 from pymc_mhext.stats import Column, Reason
@@ -36,11 +36,16 @@ class Scene:
 
     @property
     def accepted(self) -> np.ndarray:
-        return self.table["accepted"].to_numpy()
+        return self.table["accepted"].to_numpy() & self._visible
 
     @property
     def rejected(self) -> np.ndarray:
-        return ~self.accepted & (self.table["reason"] != "same_state").to_numpy()
+        return ~self.table["accepted"].to_numpy() & self._visible
+
+    @property
+    def _visible(self) -> np.ndarray:
+        """Whether each candidate differs from the current point in what is drawn."""
+        return (self.candidate != self.current)[:, -len(self.labels) :].any(axis=1)
 
     def path(self, count: int) -> Floats:
         """Where the chain was before and after each of the first transitions."""
@@ -80,6 +85,8 @@ def read_scene(
     """The first ``count`` transitions of a chain from the draw ``start``."""
     if count < 1:
         raise ValueError(f"count must be at least 1, but got {count}.")
+    if set(SAMPLE_DIMS) & set(coords or {}):
+        raise ValueError("Pick the chain and the draws with chain, start and count, not coords.")
     steps, posterior = recorded_steps(idata, tuning), read_posterior(idata)
     chosen = _choose(posterior, steps, var_names, coords)
     columns = [_column(element, posterior, steps) for element in chosen]
@@ -109,13 +116,11 @@ def read_scene(
 def draw_backdrop(scene: Scene, backend: str | None, figure_kwargs: Mapping[str, Any]) -> Canvas:
     """The axes, the legend and the posterior. The transitions belong on the first panel."""
     if len(scene.labels) == 1:
-        options = {"figsize": (9, 4), "width_ratios": [5, 1], **figure_kwargs}
-        canvas = Canvas(["chain"], ["transitions", "posterior"], backend, options)
+        options = {"width_ratios": [5, 1], **figure_kwargs}
+        canvas = Canvas(["chain"], ["transitions", "posterior"], (9, 4), backend, options)
         _marginal(canvas, scene)
     else:
-        canvas = Canvas(
-            ["chain"], ["transitions"], backend, {"figsize": (6.5, 5.5), **figure_kwargs}
-        )
+        canvas = Canvas(["chain"], ["transitions"], (6.5, 5.5), backend, figure_kwargs)
         _joint(canvas, scene)
     panel = canvas.panels[0, 0]
     canvas.label(panel, *["transition", *scene.labels][-2:])

@@ -1,5 +1,6 @@
 """Running several samplers on one model, and tabulating how they did."""
 
+import time
 import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from itertools import combinations
@@ -14,6 +15,7 @@ from scipy.special import ndtri
 from pymc_mhext.readers.acceptance import acceptance, move_totals
 from pymc_mhext.readers.convergence import Mixing, summarise
 from pymc_mhext.readers.runs import find_group, read_posterior
+from pymc_mhext.steps.base import MetropolisHastings
 from pymc_mhext.steps.random_walk import RandomWalkMH
 
 _FALSE_ALARM = 1e-5
@@ -58,9 +60,9 @@ def compare(steps: Mapping[Any, Any], **sample_kwargs: Any) -> pd.DataFrame:
     model = pm.modelcontext(sample_kwargs.pop("model", None))
     rows, summaries = [], {}
     for label, step in steps.items():
-        idata = pm.sample(step=step, model=model, **(_QUIET | sample_kwargs))
+        idata, seconds = _sample(step, _QUIET | sample_kwargs | {"model": model})
         summaries[label] = summarise(read_posterior(idata))
-        rows.append(_row(idata, summaries[label]))
+        rows.append(_row(idata, summaries[label], seconds))
     table = pd.DataFrame(rows, index=pd.Index(list(steps), name="label", tupleize_cols=False))
     table["disagrees_with"] = _disagreements(summaries)
     return table
@@ -110,11 +112,26 @@ def scan_scale(
         return compare(steps, **sample_kwargs).rename_axis("scale")
 
 
-def _row(idata: xr.DataTree, summary: pd.DataFrame) -> dict[str, float]:
+def _sample(step: Any, options: dict[str, Any]) -> tuple[xr.DataTree, float]:
+    """The run, and the seconds that it took.
+
+    PyMC's own steps compile during their first draw, so their clock starts after it. Ours may
+    spend that draw on a search, which must count.
+    """
+    parts = step if isinstance(step, list | tuple) else getattr(step, "methods", [step])
+    ours = any(isinstance(part, MetropolisHastings) for part in parts)
+    if ours or step is None or "callback" in options:
+        idata = pm.sample(step=step, **options)
+        return idata, float(idata["posterior"].attrs.get("sampling_time", np.nan))
+    times: list[float] = []
+    idata = pm.sample(step=step, callback=lambda **_: times.append(time.perf_counter()), **options)
+    return idata, times[-1] - times[0] or np.nan
+
+
+def _row(idata: xr.DataTree, summary: pd.DataFrame, seconds: float) -> dict[str, float]:
     posterior = read_posterior(idata)
     mixing = Mixing.of(summary, posterior.sizes["chain"])
     ess = 0.0 if mixing.ess.empty else summary["ess_bulk"][mixing.ess.index].min()
-    seconds = float(posterior.attrs.get("sampling_time", np.nan))
     return {
         **summary["mean"].add_prefix("mean_"),
         **summary["mcse_mean"].add_prefix("mcse_"),

@@ -20,9 +20,12 @@ def find_group(idata: xr.DataTree, name: str) -> xr.Dataset | None:
         raise TypeError(
             f"Expected the DataTree that pm.sample returns, but got {type(idata).__name__}."
         )
-    if name not in idata.children:
+    if name in idata.children:
+        group = idata[name].to_dataset()
+    elif name == "posterior" and "draw" in idata.dims:
+        group = idata.to_dataset()  # The posterior alone, as `az.thin` returns it.
+    else:
         return None
-    group = idata[name].to_dataset()
     # Selecting one chain or one draw leaves its label, but takes the dimension away.
     group = group.expand_dims([dim for dim in SAMPLE_DIMS if dim not in group.dims])
     return group.transpose(*SAMPLE_DIMS, ...)

@@ -116,7 +116,7 @@ def _elements(
         shape = next(array.shape[3:] for array in arrays if array is not None)
         whole = name in dtypes and dtypes[name].kind in "biu"
         for label, index in element_labels(name, shape):
-            yield label, [np.nan if a is None else a[:, :, :, *index] for a in arrays], whole
+            yield label, [np.nan if a is None else a[(..., *index)] for a in arrays], whole
 
 
 def _named(codes: np.ndarray, names: list[str]) -> pd.Categorical:
