@@ -17,6 +17,8 @@ from pymc_mhext.target.variables import count_categories, keeps_sum
 
 _BEST_WIDTH = 2.38  # In standard deviations, divided by the root of the dimension.
 _LONGEST_REHEARSAL = 300_000
+_NOISY_GOAL = 0.1
+_FEWEST_MOVES = 5
 _MOST_REDRAWN = 30  # Among more categories, a uniform draw is too seldom accepted.
 
 
@@ -60,15 +62,11 @@ class NormalSweep:
         return Tuning(steps)
 
     def _learn(self, draws: int, steps: int) -> Iterator[Window]:
-        layout, size = self._chain.layout, len(self._continuous)
+        size = len(self._continuous)
         first, last = draws // 5, draws // 10
-        if size > 1 and first * steps >= 5 * size * self.length:
-            # One element at a time finds widths that differ by many orders of magnitude.
-            widths = self._root if self._root.ndim == 1 else np.linalg.norm(self._root, axis=1)
-            singles = element_walks(self._continuous, widths, layout.integers, layout.angles)
-            yield from self._steer(Window(first, steps), singles)
-            self._root = np.diag([move.width / np.sqrt(size) for move in singles])
-            self._joint = self._joint_walk(self._root)
+        needs_spread = size > 1 or (size == 1 and self._chain.noisy)
+        if needs_spread and first * steps >= 5 * size * self.length:
+            yield from self._find_widths(Window(first, steps))
             remaining, length = draws - first - last, max(10, draws // 25)
             seen = np.empty((0, size))
             while remaining:
@@ -81,11 +79,30 @@ class NormalSweep:
             draws = last
         yield from self._steer(Window(draws, steps), self._joint)
 
+    def _find_widths(self, window: Window) -> Iterator[Window]:
+        """One element at a time finds widths that differ by many orders of magnitude."""
+        layout, size = self._chain.layout, len(self._continuous)
+        widths = self._root if self._root.ndim == 1 else np.linalg.norm(self._root, axis=1)
+        if size > 1:
+            singles = element_walks(self._continuous, widths, layout.integers, layout.angles)
+        else:
+            singles = [joint_walk(self._continuous, np.ones(1), layout.angles, widths[0])]
+        yield from self._steer(window, singles)
+        self._root = np.diag([move.width / np.sqrt(size) for move in singles])
+        self._joint = self._joint_walk(self._root)
+
+    def _goal(self, move: Move) -> float:
+        if not self._chain.noisy:
+            return best_acceptance(len(self._continuous) if move in self._joint else 1)
+        # Noise rejects even the smallest step, so steering would shrink the walk for ever. A low
+        # goal finds the order of magnitude, and the spread of the states does the rest.
+        return 0.0 if move in self._joint else _NOISY_GOAL
+
     def _steer(self, window: Window, continuous: Sequence[Move]) -> Iterator[Window]:
         """Run a window while widths adapt. The continuous moves take turns to open a sweep."""
         moves = [*continuous, *self._integer_moves]
         for move in moves:
-            move.goal = best_acceptance(len(self._continuous) if move in self._joint else 1)
+            move.goal = self._goal(move)
         rest = list(range(len(continuous), len(moves)))
         schedule = [index for lead in range(len(continuous)) for index in (lead, *rest)]
         self._chain.use(moves, schedule=schedule or rest)
@@ -95,7 +112,10 @@ class NormalSweep:
     def _refit(self, states: Floats) -> None:
         ideal = _BEST_WIDTH / np.sqrt(states.shape[1])
         previous = self._root * self._joint[0].width / ideal
-        self._root = ideal * regularised_root(states, effective_size(states), previous)
+        if self._chain.noisy and np.count_nonzero(np.diff(states[:, 0])) < _FEWEST_MOVES:
+            self._root = self._root / 2  # One lucky estimate can hold a chain still at any width.
+        else:
+            self._root = ideal * regularised_root(states, effective_size(states), previous)
         self._joint = self._joint_walk(self._root)
 
     def _joint_walk(self, root: Floats) -> list[Move]:

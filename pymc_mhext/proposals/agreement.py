@@ -17,7 +17,7 @@ _FIRST_ROUND = 3000  # Draws, over all the states that are tried.
 _ROUND_NUMBERS = 2**21  # A large model gets fewer draws, to bound the memory.
 _ROUNDS = 5  # Each doubles the draws so far.
 _LARGEST_FIT = 60
-_FREQUENT = 0.03
+_FREQUENT = 0.05
 
 # A matrix with a row for each draw and a column for each test, and what a failure would mean.
 type Evidence = Iterator[tuple[Floats, Callable[[], str]]]
@@ -151,14 +151,21 @@ def _crossings(draws: _Draws, other: Trial) -> Floats:
     return trial.accept(logq - draws.logq).astype(float)
 
 
+def frequent_candidates(trial: Trial) -> Floats:
+    """The candidates in the support that the pilot drew often enough to count."""
+    values, counts = np.unique(trial.pilot, axis=0, return_counts=True)
+    values = values[counts > _FREQUENT * len(trial.pilot)]
+    return values[trial.inside(values)]
+
+
 def _reversal_tests(trials: Sequence[Trial]) -> Callable[[int], Evidence]:
     """A candidate that a symmetric proposal draws often must lead back just as often."""
-    pairs = []
-    for trial in trials:
-        values, counts = np.unique(trial.pilot, axis=0, return_counts=True)
-        often = (counts > _FREQUENT * len(trial.pilot)) & (values != trial.current).any(axis=1)
-        values = values[often][np.argsort(-counts[often])]
-        pairs += [(trial, state) for state in trial.states(values[trial.inside(values)][:2])]
+    pairs = [
+        (trial, state)
+        for trial in trials
+        for state in trial.states(frequent_candidates(trial))
+        if not np.array_equal(state, trial.state)
+    ]
 
     def arrivals(trial: Trial, origin: Floats, goal: Floats, size: int) -> Floats:
         candidates = trial.proposal.sample(np.tile(origin, (size, 1)), trial.rng)
@@ -167,9 +174,10 @@ def _reversal_tests(trials: Sequence[Trial]) -> Callable[[int], Evidence]:
 
     def lopsided(trial: Trial, there: Floats) -> Callable[[], str]:
         return lambda: (
-            f"is not symmetric: it steps {trial.where} to {trial.target.layout.describe(there)} "
-            "more or less often than it steps back. Remove symmetric=True and give it a density, "
-            "or let it step over a bound, where the candidate is simply rejected."
+            f"is not symmetric as it claims: it steps {trial.where} to "
+            f"{trial.target.layout.describe(there)} "
+            "more or less often than it steps back. Give it a logpdf that says so, without "
+            "symmetric=True. At a bound, let it step over: the candidate is simply rejected."
         )
 
     def gather(size: int) -> Evidence:

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from pymc_mhext.arrays import Floats
-from pymc_mhext.proposals.agreement import find_disagreement
-from pymc_mhext.proposals.trial import Trial, make_trials
+from pymc_mhext.proposals.agreement import find_disagreement, frequent_candidates
+from pymc_mhext.proposals.trial import Trial, free_log_density, make_trials, suppress_user_errors
 from pymc_mhext.proposals.user import UserProposal
 from pymc_mhext.target import Target
 
 _FALSE_ALARMS = 8e-7  # Over all of a step's proposals.
 _LARGEST_RANK_TEST = 200
+_SIGNS_TESTED = 8
+_LADDER = np.geomspace(1e-4, 1e6, 100)
+_UNLIKELY = 8  # A fall in log density.
 
 
 def check_proposals(
@@ -34,9 +37,12 @@ def check_proposals(
         _check_rank(trials, symmetric)
         for trial in trials if proposal.logq else ():
             (_check_symmetry if symmetric else _check_density)(trial)
+        if walk and proposal.logq:
+            _check_sign(trials[0])
         if proposal.from_library:
             continue
-        if fault := find_disagreement(trials, symmetric, _FALSE_ALARMS / len(proposals)):
+        by_reversal = symmetric or (walk and all(map(_is_symmetric_choice, trials)))
+        if fault := find_disagreement(trials, by_reversal, _FALSE_ALARMS / len(proposals)):
             raise _refusal(trials[0], fault)
 
 
@@ -133,16 +139,59 @@ def _check_rank(trials: Sequence[Trial], symmetric: bool) -> None:
         )
 
 
+def _check_sign(trial: Trial) -> None:
+    """A walk such as ``x * exp(noise)`` is exact on one side of zero, and never sees the other."""
+    target, span = trial.target, trial.proposal.span
+    for element in span.start + np.flatnonzero(~trial.integers)[:_SIGNS_TESTED]:
+        line = np.tile(trial.state, (2 + 2 * len(_LADDER), 1))
+        line[:, element] = -1e-6, 1e-6, *_LADDER, *-_LADDER
+        at_zero = np.min([free_log_density(target, side) for side in line[:2]])
+        if not at_zero > -np.inf or all(_can_cross(trial, side, element) for side in line[:2]):
+            continue
+        if at_zero > np.nanmax([free_log_density(target, state) for state in line]) - _UNLIKELY:
+            raise _refusal(
+                trial,
+                "cannot cross zero and return, but the model allows both signs, so the chain would "
+                "miss part of the posterior. Add noise of a positive scale instead, or give the "
+                "variable a prior on one side of zero.",
+            )
+
+
+def _can_cross(trial: Trial, state: Floats, element: int) -> bool:
+    states = np.tile(state, (100, 1))
+    with suppress_user_errors():
+        candidates = trial.proposal.sample(states, trial.rng)
+        crossed = candidates[:, element] * state[element] < 0
+        candidates[~crossed, element] = -state[element]  # It may only be improbable.
+        return bool((trial.proposal.logpdf(candidates, states, trial.rng) > -np.inf).any())
+    return False
+
+
+def _is_symmetric_choice(trial: Trial) -> bool:
+    """Whether it picks among a few steps, and gives each the same density as its reverse.
+
+    Such a logpdf is often a constant, which does no harm so long as the steps are symmetric.
+    """
+    if not trial.integers.all():
+        return False
+    chosen = len(np.unique(trial.pilot[trial.inside(trial.pilot)], axis=0))
+    return len(frequent_candidates(trial)) == chosen and _find_asymmetry(trial) is None
+
+
 def _check_symmetry(trial: Trial) -> None:
+    if (found := _find_asymmetry(trial)) is not None:
+        raise ValueError(
+            f"{trial.proposal.label} is not symmetric: {trial.where}, one step has log density "
+            f"{found[0]:.4g} and its reverse {found[1]:.4g}. Remove symmetric=True, and the "
+            "Hastings correction will be applied."
+        )
+
+
+def _find_asymmetry(trial: Trial) -> tuple[float, float] | None:
     usable = trial.inside(trial.pilot) & np.isfinite(trial.pilot_logq)
     candidates, forward = trial.states(trial.pilot[usable]), trial.pilot_logq[usable]
     states = np.tile(trial.state, (len(candidates), 1))
     reverse = trial.proposal.logpdf(states, candidates, trial.rng)
     single = any(slot.variable.dtype == "float32" for slot in trial.proposal.slots)
-    if not (agree := np.isclose(forward, reverse, rtol=1e-7, atol=1e-2 if single else 1e-6)).all():
-        row = np.argmin(agree)
-        raise ValueError(
-            f"{trial.proposal.label} is not symmetric: {trial.where}, one step has log density "
-            f"{forward[row]:.4g} and its reverse {reverse[row]:.4g}. Remove symmetric=True, and "
-            "the Hastings correction will be applied."
-        )
+    agree = np.isclose(forward, reverse, rtol=1e-7, atol=1e-2 if single else 1e-6)
+    return None if agree.all() else (forward[agree.argmin()], reverse[agree.argmin()])

@@ -25,6 +25,7 @@ from pymc_mhext.proposals.user import (
     label_of,
     repeats,
     require_matching_kind,
+    shape_of,
     span_of,
     takes,
     wrong_shape,
@@ -35,6 +36,7 @@ from pymc_mhext.target.variables import is_integer
 
 _FLATTENING = (scalar.Clip, scalar.Maximum, scalar.Minimum)
 _ROUNDING = (scalar.RoundHalfToEven, scalar.RoundHalfAwayFromZero, scalar.Floor, scalar.Ceil)
+_FOR_NUMPY = "For NumPy or SciPy code, write an object with sample and logpdf methods."
 _OTHER_WAYS = (
     "Write it as a distribution, or as an object with sample and logpdf methods. If a step and "
     "its reverse are equally likely, pass symmetric=True."
@@ -72,26 +74,32 @@ def independent(distribution: Variable, slots: Sequence[Slot], layout: Layout) -
 def walk(
     function: Callable[..., Any], slots: Sequence[Slot], layout: Layout, symmetric: bool
 ) -> UserProposal:
-    """Wrap a function from the current values to one random expression for each variable."""
+    """Wrap a function from the current values to a random expression for each, or one for all."""
     current = [slot.read(layout.state) for slot in slots]
     if not takes(function, len(current)):
         raise TypeError(
             f"{label_of(slots)} must take {len(slots)} argument(s): each variable's current value."
         )
     with BlockModelAccess(error_msg_on_access="A proposal must use .dist, as in pm.Normal.dist."):
-        result = function(*current)
+        try:
+            result = function(*current)
+        except Exception as error:
+            error.add_note(f"{label_of(slots)} is called once, with symbolic values. {_FOR_NUMPY}")
+            raise
     results = list(result) if isinstance(result, list | tuple) else [result]
-    if len(results) != len(slots) or not all(isinstance(r, Variable) for r in results):
+    groups = [slots] if len(results) == 1 else [[slot] for slot in slots]
+    if len(results) != len(groups) or not all(isinstance(r, Variable) for r in results):
         raise TypeError(
             f"{label_of(slots)} must return one PyMC distribution or expression for each "
-            f"variable, but returned {result!r}. For NumPy or SciPy code, write an object with "
-            "sample and logpdf methods."
+            f"variable, but returned {result!r}. {_FOR_NUMPY}"
         )
     candidates = layout.substitute([_uncast(as_tensor(r)) for r in results])
-    for slot, candidate, shape in zip(slots, candidates, _shapes(candidates, layout), strict=True):
-        if shape != slot.shape:
-            raise wrong_shape([slot], shape)
-        require_matching_kind([slot], _is_whole(candidate))
+    for group, candidate, shape in zip(
+        groups, candidates, _shapes(candidates, layout), strict=True
+    ):
+        if shape != shape_of(group):
+            raise wrong_shape(group, shape)
+        require_matching_kind(group, _is_whole(candidate))
     return _compile(candidates, slots, layout, symmetric)
 
 

@@ -1,6 +1,7 @@
 """Trying a user's proposal out from a few states, for the checks to look at."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from pymc_mhext.proposals.user import UserProposal
 from pymc_mhext.target import Target
 
 _PILOT = 500
+_ATTEMPTS = 12
 _PLAUSIBLE = 20  # How far the log prior may fall below the start's, at a state worth trying.
 _REACHES = np.array([12, 8, 6, 4, 3, 2, 1, 0.3, 0.1, 0.01, 0.001])
 _INTEGER_REACHES = np.arange(64, 0, -1)
@@ -72,22 +74,46 @@ class Trial:
 def make_trials(proposal: UserProposal, target: Target, walk: bool, rng: Rng) -> list[Trial]:
     """From the default start, and for a walk from up to four more states, far and near."""
     layout = target.layout
-    [start] = layout.states_from_values(layout.default_values[None])
-    first = Trial(proposal, target, start, rng)
+    start = layout.states_from_values(layout.default_values[None])
     if not walk:
-        return [first]
-    floor = target.log_prior(start[None])[0] - _PLAUSIBLE - 2 * len(first.current)
-    nearby = first.states(first.pilot[np.isfinite(first.pilot).all(axis=1)])
-    trials = [first]
-    for states in (*_rays(proposal, target, rng), nearby, nearby):
-        for state in states[target.log_prior(states) > floor][:20]:
+        return [Trial(proposal, target, start[0], rng)]
+    floor = np.nan_to_num(target.log_prior(start)[0], nan=-np.inf)
+    floor -= _PLAUSIBLE + 2 * layout.size
+    trials: list[Trial] = []
+
+    def add_first_usable(states: Floats) -> None:
+        for state in states[target.log_prior(states) > floor][:_ATTEMPTS]:
             seen = any(np.array_equal(state, trial.state) for trial in trials)
-            if not seen and (target.calls_python or np.isfinite(target.log_likelihood(state))):
-                # The chain may never come here. If it does, the user gets the exception then.
-                with suppress(Exception), np.errstate(all="ignore"):
-                    trials.append(Trial(proposal, target, state, rng))
-                break
-    return [first, *filter(_is_precise, trials[1:])]
+            if not seen and np.isfinite(free_log_density(target, state)):
+                with suppress_user_errors():
+                    if _is_precise(trial := Trial(proposal, target, state, rng)):
+                        trials.append(trial)
+                        return
+
+    for states in (start, *_rays(proposal, target, rng)):
+        add_first_usable(states)
+    # The start may be outside the support, or just where a step's size is zero. It is judged
+    # whatever it is like only when the proposal works nowhere else.
+    if not trials:
+        return [Trial(proposal, target, start[0], rng)]
+    for nearby in np.split(trials[0].states(trials[0].pilot), 2):
+        add_first_usable(nearby)
+    return trials
+
+
+def free_log_density(target: Target, state: Floats) -> float:
+    """As much of the log density as can be had without calling the user's Python code."""
+    [logp] = target.log_prior(state[None])
+    return (
+        logp if target.calls_python or not logp > -np.inf else logp + target.log_likelihood(state)
+    )
+
+
+@contextmanager
+def suppress_user_errors() -> Iterator[None]:
+    """For a state that the chain may never visit. If it does, the user gets the error then."""
+    with suppress(Exception), np.errstate(all="ignore"):
+        yield
 
 
 def _rays(proposal: UserProposal, target: Target, rng: Rng) -> list[Floats]:
@@ -100,8 +126,7 @@ def _rays(proposal: UserProposal, target: Target, rng: Rng) -> list[Floats]:
         if slot.integer:
             offsets = np.outer(_INTEGER_REACHES, np.ones(slot.size))
         else:
-            direction = rng.uniform(0.5, 1, slot.size) * rng.choice([-1, 1], slot.size)
-            offsets = np.outer(reaches, direction)
+            offsets = np.outer(reaches, rng.uniform(0.5, 1, slot.size))
         rays[..., slot.span] += [-offsets, offsets]
     distinct = (np.array(list(dict.fromkeys(map(tuple, ray)))) for ray in rays)
     return [layout.states_from_values(ray) for ray in distinct]
@@ -109,7 +134,7 @@ def _rays(proposal: UserProposal, target: Target, rng: Rng) -> list[Floats]:
 
 def _is_precise(trial: Trial) -> bool:
     """At an extreme state a correct proposal may overflow or round, which proves nothing."""
-    if not (np.isfinite(trial.pilot).all() and np.isfinite(trial.pilot_logq).all()):
+    if not (np.isfinite(trial.pilot).all() and np.isfinite(trial.pilot_logq).any()):
         return False
     for column in trial.pilot[:, ~trial.integers].T if trial.proposal.logq else ():
         counts = np.unique(column, return_counts=True)[1]

@@ -1,7 +1,7 @@
 """Reading the arguments that users give a step."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,14 @@ def is_by_variable(model: pm.Model, given: Any) -> bool:
 
 def choose_variables(model: pm.Model, chosen: Any, setting: Any) -> tuple[list[Variable], Any]:
     """The step's variables, and ``setting`` with variables for keys if it is a dict."""
+    if not isinstance(chosen, Iterable | Variable | None):
+        raise TypeError(
+            f"The first argument is `vars`, the variables to sample, but it is {chosen!r}. Pass "
+            "everything else by keyword, as in scale=0.5 or proposal=..."
+        )
     variables = None if chosen is None else find_variables(model, chosen)
+    if variables and isinstance(chosen, set | frozenset):  # Its order would differ from run to run.
+        variables.sort(key=model.free_RVs.index)
     if not is_by_variable(model, setting):
         return variables or find_variables(model, model.free_RVs), setting
     if isinstance(setting, pd.Series):

@@ -6,7 +6,7 @@ import numpy as np
 
 from pymc_mhext.arrays import Floats
 from pymc_mhext.chain import Chain
-from pymc_mhext.evaluation.checkpoint import agree
+from pymc_mhext.target.likelihood import agree
 
 _NOISY_RETRIES = 100
 
@@ -22,9 +22,9 @@ def start_chain(chain: Chain, values: Floats) -> None:
         raise noisy_beside_others()
     density = densities[np.isfinite(densities[:, 0]).argmax()]
     for _ in range(_NOISY_RETRIES if target.draws_noise else 0):
-        if not np.isfinite(density[0]):  # A simulator may miss the data by chance.
+        if not np.isfinite(density.sum()):  # A simulator may miss the data by chance.
             [density] = chain.evaluate(point[None])
-    if not np.isfinite(density[0]):
+    if not np.isfinite(density.sum()):
         raise ValueError(
             f"The chain cannot start at {layout.describe(chain.current)}: "
             f"{target.blame(chain.current)} there. Pass pm.sample(initvals=...) a start with "
