@@ -9,10 +9,12 @@ from pymc_mhext.readers.evidence import log_evidence
 from pymc_mhext.readers.explanation import explain
 from pymc_mhext.readers.tracing import transitions
 from pymc_mhext.readers.verdict import report
+from pymc_mhext.steps.adaptive import AdaptiveMH
 from pymc_mhext.steps.independent import IndependentMH
 from pymc_mhext.steps.random_walk import RandomWalkMH
 
 __all__ = [
+    "AdaptiveMH",
     "IndependentMH",
     "RandomWalkMH",
     "animate",

@@ -75,6 +75,11 @@ class Chain:
         """At the current state, in the state's own space."""
         return float(self._density.sum())
 
+    @property
+    def shares(self) -> Floats:
+        """How often each move is picked, if they are picked at random."""
+        return np.diff(self._shares, prepend=0.0)
+
     def evaluate(self, points: Floats) -> Floats:
         """For each row of the step's own variables, the log density and the log Jacobian."""
         states = self.complete(points)

@@ -1,27 +1,47 @@
 """Second moments from short, autocorrelated chains."""
 
 import numpy as np
+from scipy.fft import irfft, next_fast_len, rfft
 from scipy.linalg import solve_triangular
 
 from pymc_mhext.arrays import Floats
 
-_BATCHES = 25
+_LOCAL_ESCAPE = 0.1  # About how often a local move frees a state that is stuck.
 
 
 def autocorrelation_times(states: Floats) -> Floats:
     """For each column, by how much autocorrelation inflates the variance of its mean.
 
-    A rough figure from batch means, for steering the tuning. ArviZ gives the one to report.
+    A quick figure for steering the tuning. ArviZ gives the one to report.
     """
-    length = max(1, len(states) // _BATCHES)
-    used = states[len(states) % length :]
-    batch_means = used.reshape(-1, length, states.shape[1]).mean(axis=1)
-    variance = used.var(axis=0)
-    varies = variance > (1e-12 * abs(used[0])) ** 2
-    ratio = batch_means.var(axis=0) / np.where(varies, variance, 1.0)
-    # The ratio saturates at one as the time approaches the length of a batch.
-    times = length * ratio / np.maximum(1 - ratio, 1 / _BATCHES)
-    return np.where(varies, np.maximum(times, 1.0), len(states))
+    count = len(states)
+    centred = (states - states.mean(axis=0)).T
+    length = next_fast_len(count + count // 2, real=True)
+    spectrum = rfft(centred / (abs(centred).max(axis=1, keepdims=True) + 1e-300), length)
+    covariances = irfft(spectrum.real**2 + spectrum.imag**2, length)[:, : max(2, count // 2)]
+    correlations = covariances[:, 1:] / (covariances[:, :1] + 1e-300)
+    # Sum each column's correlations until they first sink into their own noise.
+    clear = np.logical_and.accumulate(correlations > 1 / np.sqrt(count), axis=1)
+    times = 1 + 2 * (correlations * clear).sum(axis=1)
+    return np.where((states != states[0]).any(axis=0), times, count)
+
+
+def independence_time(points: Floats, log_weights: Floats, share: float) -> float:
+    """The longest autocorrelation time of a chain whose moves are mostly these candidates' kind.
+
+    A state that is left with probability a is repeated, which inflates its part of any variance
+    by 2 / a - 1. The weights give each a, with much less noise than the chain's own history.
+    """
+    order = np.argsort(log_weights)
+    points, weights = points[order], np.exp(log_weights[order] - log_weights.max())
+    heavier = np.arange(len(weights))[::-1]
+    leaving = (np.cumsum(weights) / (weights + 1e-300) + heavier) / len(weights)
+    repeats = 2 / (share * leaving + _LOCAL_ESCAPE * (1 - share)) - 1
+    points, repeats, weights = (array[weights > 0] for array in (points, repeats, weights))
+    squares = (points - np.average(points, axis=0, weights=weights)) ** 2
+    variances = np.average(squares, axis=0, weights=weights)
+    parts = weights[:, None] * np.minimum(squares, 6 * variances)
+    return float((repeats @ parts / (parts.sum(axis=0) + 1e-300)).max())
 
 
 def effective_size(states: Floats) -> float:
@@ -35,16 +55,23 @@ def regularised_root(states: Floats, size: float, previous: Floats) -> Floats:
     return previous @ shrunk_root(white @ white.T / len(states), size)
 
 
+def standing_out(estimates: Floats, noise: float) -> Floats:
+    """How much of each estimate to keep, if all should be zero and each has this variance."""
+    squares = estimates**2 + 1e-300
+    # James and Stein's factor for them all, unless one is clear on its own.
+    return np.maximum(1 - noise * np.minimum(0.8 / squares.mean(), 4 / squares), 0.0)
+
+
 def shrunk_root(covariance: Floats, size: float) -> Floats:
     """Shrink a covariance from ``size`` independent draws towards the identity, and factor it.
 
-    The variances are trusted sooner than the correlations, which are kept to the extent that they
-    stand out from sampling noise.
+    Variances and correlations are each kept to the extent that they stand out from sampling noise.
     """
     count = len(covariance)
     variances = np.diag(covariance)
     trust = size / (size + 2)
     scales = np.sqrt(trust * variances + (1 - trust) * np.minimum(1.0, 100 * variances + 0.01))
+    scales **= standing_out(np.log(scales), 0.5 / size)
     correlation = covariance / np.sqrt(np.outer(variances, variances) + 1e-300)
     np.fill_diagonal(correlation, 0.0)
     signal = (correlation**2).sum()

@@ -1,6 +1,6 @@
 """How a tuner asks for transitions, and what it learns from them."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,28 +11,40 @@ from pymc_mhext.chain import Block, Chain
 from pymc_mhext.kernel import COLUMNS
 from pymc_mhext.stats import Column, Kind
 
+_MOST_CANDIDATES = 20_000
+
 
 @dataclass
 class History:
-    """The states of some draws and, if asked for, every independence candidate behind them."""
+    """The state after each draw. Or, from the kernel's log, one in ``every`` so many transitions.
 
-    with_candidates: bool = False
+    Only the log shows the independence candidates.
+    """
+
+    every: int = 0
     _states: list[Floats] = field(default_factory=list)
-    _logs: list[Floats] = field(default_factory=list)
+    _candidates: list[Floats] = field(default_factory=list)
+    _seen: int = 0
+    _kept: int = 0
 
     def add(self, block: Block) -> None:
-        self._states.append(block.states.copy())
-        if self.with_candidates:
-            log = block.log.reshape(-1, block.log.shape[-1])
-            self._logs.append(log[log[:, Column.KIND] == Kind.INDEPENDENCE])
+        if not self.every:
+            self._states.append(block.states.copy())
+            return
+        log, size = block.log.reshape(-1, block.log.shape[-1]), block.states.shape[1]
+        self._states.append(log[-self._seen % self.every :: self.every, COLUMNS:-size].copy())
+        self._seen += len(log)
+        if self._kept < _MOST_CANDIDATES:
+            self._candidates.append(log[log[:, Column.KIND] == Kind.INDEPENDENCE])
+            self._kept += len(self._candidates[-1])
 
     @property
     def states(self) -> Floats:
         return np.concatenate(self._states)
 
     def candidates(self) -> tuple[Floats, Floats]:
-        """The independence candidates, rejected ones too, and their log weights log p - log q."""
-        log = np.concatenate(self._logs)
+        """The first independence candidates, rejected ones too, and their log p - log q."""
+        log = np.concatenate(self._candidates)[:_MOST_CANDIDATES]
         with np.errstate(invalid="ignore"):
             log_weights = log[:, Column.LOGP_CANDIDATE] - log[:, Column.LOGQ_FORWARD]
         size = (log.shape[1] - COLUMNS) // 2
@@ -59,10 +71,10 @@ class Tuning(NamedTuple):
 type Tuner = Generator[Window, None, Tuning]
 
 
-def rehearse(chain: Chain, windows: Iterator[Window] | list[Window]) -> None:
+def rehearse(chain: Chain, windows: Iterable[Window]) -> None:
     """Run windows at once, unseen by PyMC. No other step gets a turn meanwhile."""
     for draws, steps, history in windows:
-        log = history is not None and history.with_candidates
+        log = history is not None and history.every > 0
         while draws and steps:
             count = min(draws, chain.block_size(steps, log))
             draws -= count

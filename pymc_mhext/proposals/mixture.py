@@ -12,17 +12,22 @@ from pymc_mhext.arrays import Flags, Floats, Integers
 from pymc_mhext.move import Move
 from pymc_mhext.native.routine import Pair, Rng, Routine, matrix, routine, uniform, vector
 from pymc_mhext.proposals.numerics import dot, helper, pick
+from pymc_mhext.proposals.warp import Warp, warp_element
 from pymc_mhext.stats import Kind
 
 
 @dataclass(frozen=True)
 class Mixture:
-    """A mixture of multivariate Student-t distributions. The first axis counts components."""
+    """A mixture of multivariate Student-t distributions, of the points' images under a warp.
+
+    The first axis of each array counts the components.
+    """
 
     weights: Floats
     means: Floats
     roots: Floats  # Lower Cholesky factors of the scale matrices.
     dofs: Floats
+    warp: Warp
 
     @cached_property
     def inverse_roots(self) -> Floats:
@@ -44,38 +49,53 @@ class Mixture:
         return self.weights @ self.means
 
     @cached_property
-    def within(self) -> Floats:
-        """The components' average scale matrix."""
-        return np.einsum("k,kij->ij", self.weights, self.roots @ self.roots.mT)
+    def within_root(self) -> Floats:
+        """The Cholesky factor of the components' average scale matrix."""
+        if len(self.weights) == 1:
+            return self.roots[0]
+        return lower_root(np.concatenate(np.sqrt(self.weights)[:, None, None] * self.roots.mT))
 
     @cached_property
-    def total(self) -> Floats:
-        """The scale matrix of the whole, with the spread between the components."""
-        offsets = self.means - self.mean
-        return self.within + (offsets.T * self.weights) @ offsets
+    def total_root(self) -> Floats:
+        """The same for the whole, with the spread between the components."""
+        offsets = np.sqrt(self.weights)[:, None] * (self.means - self.mean)
+        return lower_root(np.vstack([self.within_root.T, offsets]))
 
-    def distances(self, points: Floats) -> Floats:
-        """Squared Mahalanobis distances, with a row for each component."""
-        white = (points - self.means[:, None]) @ self.inverse_roots.mT
-        return np.einsum("knd,knd->kn", white, white)
+    def rewarped(self, warp: Warp) -> "Mixture":
+        """About the same distribution, under another warp."""
+        centres, old_slopes = self.warp.apply(self.means, inverse=True)
+        means, new_slopes = warp.apply(centres)
+        roots = np.exp(new_slopes - old_slopes)[:, :, None] * self.roots
+        return Mixture(self.weights, means, roots, self.dofs, warp)
+
+    def whiten(self, images: Floats) -> Floats:
+        """Warped points as each component sees them, with a block of rows for each."""
+        return (images - self.means[:, None]) @ self.inverse_roots.mT
 
     def log_terms(self, distances: Floats) -> Floats:
-        """Each component's weighted log density, from ``distances``."""
+        """Each component's weighted log density, from squared distances in its own whitened space."""
         dofs = self.dofs[:, None]
         decay = (dofs + self.means.shape[1]) / 2 * np.log1p(distances / dofs)
         return self.log_constants[:, None] - decay
 
     def logpdf(self, points: Floats) -> Floats:
-        terms = self.log_terms(self.distances(points))
-        largest = terms.max(axis=0)
-        return largest + np.log(np.exp(terms - largest).sum(axis=0))
+        images, log_slopes = self.warp.apply(points)
+        terms = self.log_terms((self.whiten(images) ** 2).sum(axis=-1))
+        return np.logaddexp.reduce(terms) + log_slopes.sum(axis=1)
+
+
+def lower_root(directions: Floats) -> Floats:
+    """The Cholesky factor of ``directions.T @ directions``, which may be too ill-posed to form."""
+    upper = np.linalg.qr(directions, mode="r")
+    return upper.T * np.sign(np.diag(upper))
 
 
 def blend(*parts: tuple[float, Mixture]) -> Mixture:
-    """One mixture from several, each with a weight."""
+    """One mixture from several that share a warp, each with a weight."""
     weights = np.concatenate([share * part.weights for share, part in parts])
     rest = zip(*((part.means, part.roots, part.dofs) for _, part in parts), strict=True)
-    return Mixture(weights / weights.sum(), *map(np.concatenate, rest))
+    means, roots, dofs = map(np.concatenate, rest)
+    return Mixture(weights / weights.sum(), means, roots, dofs, parts[0][1].warp)
 
 
 def independence_move(mixture: Mixture, elements: Integers, integers: Flags) -> Move:
@@ -102,8 +122,11 @@ def _bind(mixture: Mixture, elements: Integers, integers: Flags) -> Routine:
         mixture.inverse_roots.reshape(-1, size),
         np.array([mixture.log_constants, mixture.dofs, mixture.log_determinants]),
         np.cumsum(mixture.weights),
-        np.empty((5, size)),
-        np.empty((3, count)),
+        # The state is one of the last two points seen, so what is known about both is kept.
+        np.full((2 * (2 + count), size), np.nan),  # Each point, its image, and that whitened.
+        np.empty((2 * 3, count)),  # Distances, shares, and cumulative shares.
+        np.empty(2 + 2 * size),  # The two log densities, and room to work.
+        np.array(mixture.warp),
     ]
     return Routine(_propose, [np.ascontiguousarray(array) for array in arrays])
 
@@ -111,72 +134,80 @@ def _bind(mixture: Mixture, elements: Integers, integers: Flags) -> Routine:
 @routine
 def _propose(x: Floats, y: Floats, context: int, rng: Rng, guided: int, width: float) -> Pair:
     elements, integers = matrix(context, 0)[0], matrix(context, 0)[1]
-    means, roots, constants = matrix(context, 1), matrix(context, 2), matrix(context, 4)
-    scratch, by_component = matrix(context, 6), matrix(context, 7)
-    here, there, white, noise = scratch[0], scratch[1], scratch[2], scratch[3]
-    distances, terms, cumulative = by_component[0], by_component[1], by_component[2]
-    size = len(here)
+    means, roots, inverses = matrix(context, 1), matrix(context, 2), matrix(context, 3)
+    constants, points, by_component = matrix(context, 4), matrix(context, 6), matrix(context, 7)
+    (count, size), warp = means.shape, matrix(context, 9)
+    logqs, state, noise = vector(context, 8), vector(context, 8)[2:], vector(context, 8)[2 + size :]
 
     # An integer stands for a point drawn uniformly from its cell, which makes rounding exact.
+    first, second = True, True
     for i in range(size):
-        here[i] = x[int(elements[i])] + (uniform(rng) - 0.5 if integers[i] else 0.0)
-    logq_here = _logpdf(context, here)
+        state[i] = x[int(elements[i])] + (uniform(rng) - 0.5 if integers[i] else 0.0)
+        first &= state[i] == points[0, i]
+        second &= state[i] == points[2 + count, i]
+    old, new = int(second), 1 - int(second)
+    here, there = points[old * (2 + count) :], points[new * (2 + count) :]
+    about_here, about_there = by_component[3 * old :], by_component[3 * new :]
+    if not (first or second):
+        for i in range(size):
+            here[0, i] = state[i]
+        logqs[old] = _logpdf(means, inverses, constants, warp, here, about_here)[0]
 
-    k = pick(cumulative if guided else vector(context, 5), uniform(rng))
-    dof, log_share_here, distance_here = constants[1, k], terms[k] - logq_here, distances[k]
+    k = pick(about_here[2] if guided else vector(context, 5), uniform(rng))
+    dof, distance_here = constants[1, k], about_here[0, k]
     # Given the state, a Student-t's hidden scale has `size` more degrees of freedom.
     step_dof, spread = (dof + size, dof + distance_here) if guided else (dof, dof)
     memory = math.sqrt(1 - width**2)
     scale = width * math.sqrt(spread / (2 * rng.standard_gamma(step_dof / 2)))
-    if guided:
-        _whiten(context, here, k, white)
-    overlap = 0.0
+    stride = 0.0
     for i in range(size):
         noise[i] = scale * rng.standard_normal()
+        stride += noise[i] ** 2
         if guided:
-            noise[i] += memory * white[i]
-            overlap += noise[i] * white[i]
-        there[i] = means[k, i] + dot(roots[k * size + i], noise, i + 1)
-        y[int(elements[i])] = np.rint(there[i]) if integers[i] else there[i]
-    logq_there = _logpdf(context, there)
+            noise[i] += memory * here[2 + k, i]
+    for i in range(size):
+        image = means[k, i] + dot(roots[k * size + i], noise, i + 1)
+        there[0, i] = warp_element(warp, i, image, True)[0]
+        y[int(elements[i])] = np.rint(there[0, i]) if integers[i] else there[0, i]
+    logqs[new], log_slope = _logpdf(means, inverses, constants, warp, there, about_there)
     if not guided:
-        return logq_there, logq_here
+        return logqs[new], logqs[old]
 
     # The step is reversible under the mixture, so the reverse density follows from the forward.
-    gap = distances[k] - 2 * memory * overlap + memory**2 * distance_here
     variance = width**2 * spread
     logq_forward = (
-        log_share_here
+        math.log(about_here[1, k] / about_here[2, count - 1])
+        + log_slope
         + math.lgamma((step_dof + size) / 2)
         - math.lgamma(step_dof / 2)
         - size / 2 * math.log(variance * math.pi)
         - constants[2, k]
-        - (step_dof + size) / 2 * math.log1p(max(gap, 0.0) / variance)
+        - (step_dof + size) / 2 * math.log1p(stride / variance)
     )
-    return logq_forward, logq_forward + logq_here - logq_there
+    return logq_forward, logq_forward + logqs[old] - logqs[new]
 
 
 @helper
-def _logpdf(context: int, point: Floats) -> float:
-    """Also leaves each component's distance, log density and cumulative share in the scratch."""
-    constants, white, by_component = matrix(context, 4), matrix(context, 6)[4], matrix(context, 7)
-    distances, terms, cumulative = by_component[0], by_component[1], by_component[2]
-    largest, total = -np.inf, 0.0
-    for k in range(len(terms)):
-        _whiten(context, point, k, white)
-        distances[k], dof = dot(white, white, len(white)), constants[1, k]
-        terms[k] = constants[0, k] - (dof + len(white)) / 2 * math.log1p(distances[k] / dof)
-        largest = max(largest, terms[k])
-    for k in range(len(terms)):
-        total += math.exp(terms[k] - largest)
-        cumulative[k] = total
-    return largest + math.log(total)
-
-
-@helper
-def _whiten(context: int, point: Floats, k: int, white: Floats) -> None:
-    means, inverse_roots, size = matrix(context, 1), matrix(context, 3), len(point)
+def _logpdf(
+    means: Floats, inverses: Floats, constants: Floats, warp: Floats, rows: Floats, about: Floats
+) -> Pair:
+    """The log density at ``rows[0]``, and the warp's part in it. Fills ``rows`` and ``about``."""
+    count, size = means.shape
+    largest, total, log_slope = -np.inf, 0.0, 0.0
     for i in range(size):
-        white[i] = point[i] - means[k, i]
-    for i in range(size - 1, -1, -1):  # Backwards, so that each row reads only unwhitened values.
-        white[i] = dot(inverse_roots[k * size + i], white, i + 1)
+        rows[1, i], term = warp_element(warp, i, rows[0, i], False)
+        log_slope += term
+    for k in range(count):
+        white, dof = rows[2 + k], constants[1, k]
+        for i in range(size):
+            white[i] = rows[1, i] - means[k, i]
+        for i in range(size - 1, -1, -1):  # Backwards, so each row reads only unwhitened values.
+            white[i] = dot(inverses[k * size + i], white, i + 1)
+        about[0, k] = dot(white, white, size)
+        about[1, k] = constants[0, k] - (dof + size) / 2 * math.log1p(about[0, k] / dof)
+        largest = max(largest, about[1, k])
+    for k in range(count):
+        about[1, k] = math.exp(about[1, k] - largest)
+        total += about[1, k]
+        about[2, k] = total
+    return largest + math.log(total) + log_slope, log_slope

@@ -5,19 +5,24 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
+from pymc_mhext.adaptation.fit import defended
+from pymc_mhext.adaptation.support import check_support
 from pymc_mhext.adaptation.windows import Tuner, Tuning, Window
 from pymc_mhext.chain import Chain
 from pymc_mhext.evaluation.ledger import Ledger
-from pymc_mhext.move import TallyRow
+from pymc_mhext.move import Move, TallyRow
 from pymc_mhext.proposals.checks import check_proposals
 from pymc_mhext.proposals.choose import independence_proposals
+from pymc_mhext.proposals.mixture import independence_move
 from pymc_mhext.proposals.user import UserProposal, fingerprint, joint_move
 from pymc_mhext.stats import Kind
 from pymc_mhext.steps.arguments import choose_variables, read_count, read_space
 from pymc_mhext.steps.base import MetropolisHastings
+from pymc_mhext.steps.earlier_run import EarlierRun, is_run
 from pymc_mhext.steps.plan import Plan
-from pymc_mhext.steps.start import move_to_first
+from pymc_mhext.steps.start import is_default_start, move_to_first
 from pymc_mhext.target import Space, Target
+from pymc_mhext.target.variables import keeps_sum, list_names
 
 _START_ATTEMPTS = 100
 
@@ -70,21 +75,49 @@ class IndependentMH(MetropolisHastings):
     ) -> None:
         model = pm.modelcontext(model)
         variables, self._proposal = choose_variables(model, vars, proposal)
+        space = read_space(space)
+        if is_run(proposal):
+            self._proposal, space = (
+                EarlierRun(proposal, model, variables, "proposal"),
+                "unconstrained",
+            )
         self._count = read_count("steps_per_draw", steps_per_draw)
-        super().__init__(model, variables, read_space(space), self._count, **options)
+        super().__init__(model, variables, space, self._count, **options)
 
     def _make_plan(self, target: Target) -> Plan:
+        if isinstance(self._proposal, EarlierRun):
+            return self._fitted(target, self._proposal)
+        return self._users_own(target)
+
+    def _fitted(self, target: Target, run: EarlierRun) -> Plan:
+        layout, elements = target.layout, np.arange(target.layout.size)
+        if tied := [slot for slot in layout.slots if keeps_sum(slot.variable)]:
+            raise ValueError(
+                f"A fit cannot keep the sum of {list_names(tied)} fixed. Use AdaptiveMH(start=...)."
+            )
+        draws = run.states(layout)
+        mixture = defended(run.fit(draws, layout, elements))
+
+        def tuner(chain: Chain, tune: int, disperse: bool) -> Tuner:
+            # The default start may lie far out, where its weight would hold the chain for long.
+            if self._jitter and is_default_start(chain):
+                move_to_first(chain, chain.rng.permutation(draws)[:_START_ATTEMPTS])
+            return self._repeat(chain, independence_move(mixture, elements, layout.integers), tune)
+
+        tallies = [TallyRow(Kind.INDEPENDENCE, layout.size)]
+        return Plan(target, tallies, tuner, fingerprints={"proposal": run.digest()})
+
+    def _users_own(self, target: Target) -> Plan:
         proposals = independence_proposals(self._proposal, target.layout)
 
         def tuner(chain: Chain, tune: int, disperse: bool) -> Tuner:
             _start_within_reach(chain, proposals, disperse)
             own = [p.for_chain(chain.rng, chain.counters) if p.for_chain else p for p in proposals]
-            chain.use([joint_move(own, Kind.INDEPENDENCE)])
-            yield Window(tune, self._count)
-            return Tuning(self._count)
+            return self._repeat(chain, joint_move(own, Kind.INDEPENDENCE), tune)
 
         def check(ledger: Ledger | None) -> None:
             check_proposals(proposals, target, walk=False)
+            check_support(proposals, target, ledger)
 
         return Plan(
             target,
@@ -95,6 +128,11 @@ class IndependentMH(MetropolisHastings):
             graphs=[graph for proposal in proposals for graph in proposal.graphs],
             fingerprints=fingerprint(proposals, target.layout) if self._checkpoint_path else {},
         )
+
+    def _repeat(self, chain: Chain, move: Move, tune: int) -> Tuner:
+        chain.use([move])
+        yield Window(tune, self._count)
+        return Tuning(self._count)
 
 
 def _start_within_reach(chain: Chain, proposals: list[UserProposal], disperse: bool) -> None:

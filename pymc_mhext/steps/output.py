@@ -75,7 +75,7 @@ class Output:
 
     def needs_log(self, window: Window) -> bool:
         """Whether the kernel must keep each transition of this window."""
-        return bool(self.rows) or (window.history is not None and window.history.with_candidates)
+        return bool(self.rows) or (window.history is not None and window.history.every > 0)
 
     def one_at_a_time(self, chain: Chain, window: Window) -> Callable[[Point], tuple[Point, Stats]]:
         """A function that makes one draw at the least cost, for a step that takes turns."""

@@ -1,0 +1,167 @@
+"""Climbing a log density with no gradient, from many starts at once.
+
+This is BFGS in its conjugate-direction form. Each climber keeps a basis in which the density looks
+like a standard normal, and takes its differences along that basis. So the steps suit any scale,
+and are long enough to ignore a solver's rounding. SciPy's optimisers do neither, stop at a NaN,
+and ask for one point at a time, which would leave an executor idle.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from pymc_mhext.arrays import Flags, Floats, Integers
+
+type Density = Callable[[Floats], Floats]  # Of each row, with -inf wherever it is not finite.
+
+_PROBE = 0.3  # In standard deviations.
+_PROBE_ATTEMPTS = 7
+_LINE_ATTEMPTS = 14
+_SUMMIT = 0.02  # A climber that expects to gain less than this has arrived.
+_LONGEST = 1e15
+_CRAWL = 1e-4
+_RESTARTS = 3
+
+
+class Climbers:
+    """Points that move uphill along the rows of their own bases."""
+
+    def __init__(self, density: Density, points: Floats, heights: Floats, basis: Floats) -> None:
+        self._density, self.points, self.heights = density, points, heights
+        self.bases = np.tile(basis, (len(points), 1, 1))
+        self._first_basis, self._restarts = basis, np.zeros(len(points))
+        self.log_volumes = np.zeros(len(points))  # Of each basis, relative to the first one.
+        # The last step and the slopes before it, in each climber's own basis.
+        self._steps, self._slopes = np.zeros((2, *self.bases.shape[:2]))
+
+    def advance(self, who: Integers) -> Flags:
+        """Make one step for each of these climbers, and return which have further to go."""
+        slopes = self._measure(who)
+        slopes = self._update_basis(who, slopes)
+        promise = (slopes**2).sum(axis=1)
+        # A narrow ridge promises little until a step or two have revealed its direction.
+        arrived = (promise + (self._steps[who] ** 2).sum(axis=1)) / 2 < _SUMMIT
+        lengths = np.zeros(len(who))
+        lengths[~arrived] = self._search_line(who[~arrived], slopes[~arrived])
+        self._steps[who], self._slopes[who] = lengths[:, None] * slopes, slopes
+        # A basis that was learned far away can lead nowhere, though the slope is still steep.
+        lost = (lengths < _CRAWL) & (promise > 1) & (self._restarts[who] < _RESTARTS)
+        self._restart(who[lost])
+        return (lengths > 0) | lost
+
+    def _restart(self, who: Integers) -> None:
+        self.bases[who], self.log_volumes[who], self._steps[who] = self._first_basis, 0.0, 0.0
+        self._restarts[who] += 1
+
+    def fit_curvature(self, climber: int) -> bool:
+        """Set a climber's basis from the whole Hessian. Returns whether that was near the old."""
+        basis, here = self.bases[climber], self.points[climber]
+        first, second = np.triu_indices(len(basis))
+        offsets = _PROBE * (basis[first] + basis[second]) / np.where(first == second, 2, 1)[:, None]
+        up, down = self._rises(np.full(len(offsets), climber), here, offsets)
+        bends = np.zeros((len(basis), len(basis)))
+        bends[first, second] = bends[second, first] = -(up + down) / _PROBE**2
+        alone = np.diag(bends)
+        hessian = np.nan_to_num((bends - alone - alone[:, None]) / 2, posinf=0, neginf=0)
+        np.fill_diagonal(hessian, np.where(np.isfinite(alone), alone, 1.0))
+        values, vectors = np.linalg.eigh(hessian)
+        stretch = np.maximum(abs(values), 1e-3) ** -0.5
+        self.bases[climber] = stretch[:, None] * vectors.T @ basis
+        self.log_volumes[climber] += np.log(stretch).sum()
+        self._steps[climber] = 0
+        return bool(stretch.max(initial=0) < 3)
+
+    def _rises(self, who: Integers, points: Floats, offsets: Floats) -> Floats:
+        both = self._density(np.concatenate([points + offsets, points - offsets]))
+        return both.reshape(2, -1) - self.heights[who]
+
+    def _measure(self, who: Integers) -> Floats:
+        """The slope along each direction, after scaling it to about one standard deviation."""
+        slopes = np.zeros(self._steps[who].shape)
+        rows, columns = np.nonzero(slopes == 0)
+        shrunk = np.zeros(len(rows), dtype=bool)
+        for _ in range(_PROBE_ATTEMPTS):
+            climbers = who[rows]
+            directions = self.bases[climbers, columns]
+            reach = np.maximum(_PROBE, np.sqrt(1e-12 * abs(self.heights[climbers])))
+            up, down = self._rises(climbers, self.points[climbers], reach[:, None] * directions)
+            slope, bend, too_wide, too_narrow = _read_probes(up, down)
+            too_narrow &= ~shrunk & (abs(directions).max(axis=1) < _LONGEST)
+            most = np.clip(10 * reach / abs(slope), 1.0, 3.0)  # A long slope may end in a cliff.
+            factor = np.clip(reach / np.sqrt(bend), 0.01, np.where(too_narrow, 100.0, most))
+            factor[(factor > 1) & (abs(directions).max(axis=1) > _LONGEST)] = 1.0
+
+            self.bases[climbers, columns] = factor[:, None] * directions
+            self._steps[climbers, columns] /= factor
+            self._slopes[climbers, columns] *= factor
+            np.add.at(self.log_volumes, climbers, np.log(factor))
+            slopes[rows, columns] = np.where(too_wide, 0.0, factor * slope / reach)
+            again = too_wide | too_narrow
+            if not again.any():
+                break
+            rows, columns, shrunk = rows[again], columns[again], (shrunk | too_wide)[again]
+        return slopes
+
+    def _update_basis(self, who: Integers, slopes: Floats) -> Floats:
+        """Apply the BFGS update as a change of basis, and return the slopes in the new one."""
+        step, change = self._steps[who], self._slopes[who] - slopes
+        length, bend = (step**2).sum(axis=1), (step * change).sum(axis=1)
+        usable = (bend > 1e-6 * length) & (bend < 1e6 * length)
+        length, bend = (np.where(usable, value, 1.0)[:, None] for value in (length, bend))
+        pull = np.where(usable[:, None], step / np.sqrt(length * bend) - change / bend, 0.0)
+        self.bases[who] += pull[:, :, None] * (step[:, None] @ self.bases[who])
+        self.log_volumes[who] += np.log(length / bend)[:, 0] / 2
+        return slopes + pull * (step * slopes).sum(axis=1, keepdims=True)
+
+    def _search_line(self, who: Integers, slopes: Floats) -> Floats:
+        """Move uphill, and return each step's length as a multiple of Newton's."""
+        origins, floors = self.points[who], self.heights[who]
+        directions, promise = (slopes[:, None] @ self.bases[who])[:, 0], (slopes**2).sum(axis=1)
+        taken, trial, rows = np.zeros(len(who)), np.ones(len(who)), np.arange(len(who))
+        for _ in range(_LINE_ATTEMPTS):
+            if not len(rows):
+                break
+            points = origins[rows] + trial[rows, None] * directions[rows]
+            heights = self._density(points)
+            better = heights > self.heights[who[rows]]
+            self.points[who[rows[better]]] = points[better]
+            self.heights[who[rows[better]]] = heights[better]
+            taken[rows[better]] = trial[rows[better]]
+            # The top of the parabola through what is known, as a multiple of this trial.
+            kept = (heights - floors[rows]) / (trial[rows] * promise[rows])
+            factor = np.clip(0.5 / np.maximum(1 - kept, 1e-9), 0.1, 5.0)
+            short, long = kept > 0.6, kept < 0.1
+            trial[rows] *= np.where(short, np.maximum(factor, 2.5), np.where(better, 0.3, factor))
+            worthwhile = trial[rows] * promise[rows] > _SUMMIT / 10
+            rows = rows[worthwhile & np.where(better, short | long, taken[rows] == 0)]
+        return taken
+
+
+def _read_probes(up: Floats, down: Floats) -> tuple[Floats, Floats, Flags, Flags]:
+    """First and second differences, and whether the probes were too far apart or too close."""
+    slope, bend = (up - down) / 2, abs(up + down)
+    too_wide = bend > 30 + abs(slope)
+    too_narrow = np.maximum(abs(up), abs(down)) < 1e-3
+    if (walled := ~np.isfinite(bend)).any():
+        # At the edge of the support, only the open side says anything.
+        rise = np.maximum(up, down)
+        slope = np.where(walled, np.maximum(rise, 0) * np.where(up > down, 1, -1), slope)
+        bend = np.where(walled, np.maximum(np.minimum(rise, 0) ** 2, _PROBE**2), bend)
+        too_wide = np.where(walled, rise < -30, too_wide)
+    return slope, bend, too_wide, too_narrow
+
+
+def stride(
+    density: Density, points: Floats, heights: Floats, elements: Integers, widths: Floats
+) -> None:
+    """Move each integer element uphill in place, with steps that double and halve."""
+    for element in elements:
+        lengths = np.full(len(points), np.ceil(widths[element]))
+        while len(rows := np.flatnonzero((lengths >= 1) & (lengths < _LONGEST))):
+            trials = np.tile(points[rows], (2, 1, 1))
+            trials[:, :, element] += [lengths[rows], -lengths[rows]]
+            found = density(trials.reshape(2 * len(rows), -1)).reshape(2, -1)
+            better = found.max(axis=0) > heights[rows] + _SUMMIT
+            best = found.argmax(axis=0)[better], np.flatnonzero(better)
+            points[rows[better]], heights[rows[better]] = trials[best], found[best]
+            lengths[rows] = np.where(better, 2 * lengths[rows], lengths[rows] // 2)

@@ -1,0 +1,209 @@
+"""Fitting a mixture of Student-t distributions to weighted points, by expectation-maximisation."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import gammaln
+
+from pymc_mhext.adaptation.covariance import shrunk_root, standing_out
+from pymc_mhext.adaptation.tails import fit_warp
+from pymc_mhext.arrays import Floats
+from pymc_mhext.proposals.mixture import Mixture, blend
+from pymc_mhext.proposals.warp import Warp
+
+_DOFS = np.array([3.0, 4.5, 7.0, 12.0, 25.0])
+_ITERATIONS = 6
+_MOST_POINTS = 3000
+_MOST_COMPONENTS = 12
+_WORTH_A_COMPONENT = 0.012  # In mean log density. Each component slows every transition.
+_DEFENCE = 0.09
+_CAUTION = 0.4
+_LARGEST_SHORTFALL = 4.0
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Points from the posterior, which together are worth ``size`` independent draws."""
+
+    points: Floats
+    weights: Floats  # They sum to one.
+    size: float
+    heights: Floats | None = None  # The target's log density at each point, where it is known.
+
+    @classmethod
+    def of_draws(cls, points: Floats, size: float) -> "Sample":
+        return cls(points, np.full(len(points), 1 / len(points)), size)
+
+    @classmethod
+    def of_candidates(cls, points: Floats, log_weights: Floats, proposal: Mixture) -> "Sample":
+        """Importance weights, truncated so that no single candidate decides the fit."""
+        points, log_weights = points[log_weights > -np.inf], log_weights[log_weights > -np.inf]
+        if not len(points):
+            return cls(points, log_weights, 0.0)
+        weights = np.exp(log_weights - log_weights.max())
+        weights = np.minimum(weights, weights.mean() * np.sqrt(len(weights)))
+        weights /= weights.sum()
+        return cls(points, weights, 1 / (weights @ weights), log_weights + proposal.logpdf(points))
+
+
+def pool(samples: list[Sample], rng: np.random.Generator) -> Sample:
+    """One sample of a manageable number of points, in which each counts by its effective size."""
+    size = sum(sample.size for sample in samples)
+    known = [sample for sample in samples if sample.heights is not None]
+    if sum(sample.size for sample in known) > 0.7 * size:
+        samples, size = known, sum(sample.size for sample in known)
+    points = np.concatenate([sample.points for sample in samples])
+    weights = np.concatenate([sample.weights * sample.size / size for sample in samples])
+    # Light points survive in proportion to their weight, which keeps the sample unbiased.
+    most = max(_MOST_POINTS, 60 * points.shape[1])
+    floor = (1 if len(points) > most else 0.1) / most
+    survives = np.diff(
+        np.floor(np.cumsum(np.minimum(weights / floor, 1)) + rng.random()), prepend=0
+    )
+    weights = np.maximum(weights, floor)[survives > 0]
+    weights /= weights.sum()
+    heights = np.concatenate([s.heights for s in known])[survives > 0] if samples is known else None
+    return Sample(points[survives > 0], weights, min(size, 1 / (weights @ weights)), heights)
+
+
+def single_component(mean: Floats, root: Floats, dof: float = 12.0) -> Mixture:
+    """A mixture of one Student-t."""
+    return Mixture(np.ones(1), mean[None], root[None], np.array([dof]), Warp.identity(len(mean)))
+
+
+def fit_draws(sample: Sample) -> Mixture:
+    """A mixture for a sample, from nothing, with as many components as help."""
+    mean = sample.weights @ sample.points
+    spread = np.sqrt(sample.weights @ (sample.points - mean) ** 2)
+    mixture, count = single_component(mean, np.diag(spread)), 0
+    while len(mixture.weights) > count:
+        count, mixture = len(mixture.weights), refit(mixture, sample, splits=2)
+    return mixture
+
+
+def refit(mixture: Mixture, sample: Sample, splits: int, warp: bool = True) -> Mixture:
+    """Improve a mixture, and split up to this many components if the sample supports it."""
+    if warp:
+        mixture = mixture.rewarped(fit_warp(sample.points, sample.weights, sample.size))
+    images, log_slopes = mixture.warp.apply(sample.points)
+    heights = None if sample.heights is None else sample.heights - log_slopes.sum(axis=1)
+    sample = replace(sample, points=images, heights=heights)
+    mixture, score = _maximise(mixture, sample)
+    size = sample.points.shape[1]
+    # Akaike's penalty, for one component's parameters.
+    cost = max((size * (size + 3) / 2 + 2) / sample.size, _WORTH_A_COMPONENT)
+    for _ in range(splits if cost < 1 else 0):
+        if len(mixture.weights) >= _MOST_COMPONENTS:
+            break
+        larger, larger_score = _maximise(_split(mixture, sample), sample)
+        if not larger_score > score + cost:
+            break
+        mixture, score = larger, larger_score
+    return mixture
+
+
+def defended(mixture: Mixture, modes: Mixture | None = None) -> Mixture:
+    """Add wide, heavy-tailed components, which bound the weights where the fit is too light."""
+    cover = modes or single_component(mixture.mean, mixture.total_root)
+    wider = 1 + 1.5 / np.sqrt(1 + mixture.means.shape[1])
+    cover = replace(cover, roots=wider * cover.roots, dofs=np.full(len(cover.dofs), 4.0))
+    return blend((1 - _DEFENCE, mixture), (_DEFENCE, cover))
+
+
+def _expect(mixture: Mixture, sample: Sample) -> tuple[Floats, Floats, Floats, float]:
+    """Each component's whitened points, distances and shares of weight, and the mean log density."""
+    white = mixture.whiten(sample.points)
+    distances = np.einsum("knd,knd->kn", white, white)
+    terms = mixture.log_terms(distances)
+    largest = terms.max(axis=0)
+    shares = np.exp(terms - largest)
+    totals = shares.sum(axis=0)
+    logq, weights = largest + np.log(totals), sample.weights
+    score = weights @ logq
+    if sample.heights is not None:
+        # A chain sticks where the fit is too low, so those points count for more. This minimises
+        # a Renyi divergence, where the plain likelihood would give up the tails.
+        shortfall = sample.heights - logq
+        shortfall -= weights @ shortfall
+        weights = weights * np.exp(_CAUTION * np.minimum(shortfall, _LARGEST_SHORTFALL))
+        score -= np.log(weights.sum()) / _CAUTION
+        weights /= weights.sum()
+    return white, distances, shares * (weights / totals), float(score)
+
+
+def _maximise(anchor: Mixture, sample: Sample) -> tuple[Mixture, float]:
+    """Iterate from the anchor, which also serves as a prior for components with few points."""
+    mixture, size = anchor, sample.points.shape[1]
+    white, distances, shares, score = _expect(mixture, sample)
+    for iteration in range(_ITERATIONS):
+        dofs = mixture.dofs[:, None]
+        pulls = shares * (dofs + size) / (dofs + distances)
+        masses, totals = shares.sum(axis=1) + 1e-300, pulls.sum(axis=1) + 1e-300
+        counts = masses * sample.size
+        centres = (pulls[:, None] @ white)[:, 0] / totals[:, None]
+        centred, trust = white - centres[:, None], (counts / (counts + 2))[:, None, None]
+        scatters = (centred.mT * (pulls / totals[:, None])[:, None]) @ centred
+        scatters = trust * scatters + (1 - trust) * np.eye(size)
+        centres *= trust[:, 0] * np.array(
+            [standing_out(c, 1 / n) for c, n in zip(centres, counts, strict=True)]
+        )
+        roots = [shrunk_root(s, count + 2) for s, count in zip(scatters, counts, strict=True)]
+        weights = counts + 5 * anchor.weights  # A mode that went unvisited is not lost.
+        mixture = Mixture(
+            weights / weights.sum(),
+            anchor.means + (anchor.roots @ centres[:, :, None])[..., 0],
+            anchor.roots @ np.array(roots),
+            mixture.dofs,
+            mixture.warp,
+        )
+        previous = score
+        _, distances, shares, score = _expect(mixture, sample)
+        if iteration == 0 and sample.size > 50:
+            mixture = _choose_dofs(mixture, distances, shares)
+            _, distances, shares, score = _expect(mixture, sample)
+        elif score < previous + _WORTH_A_COMPONENT / 8:
+            break
+    return mixture, score
+
+
+def _choose_dofs(mixture: Mixture, distances: Floats, shares: Floats) -> Mixture:
+    """For each component, the degrees of freedom that fit its distances best."""
+    size, grid = mixture.means.shape[1], _DOFS[:, None]
+    # Heavier tails need a smaller scale to cover the same bulk.
+    scales = (1 + 1.2 / mixture.dofs) / (1 + 1.2 / grid)
+    decay = (np.log1p(distances / (grid * scales)[..., None]) * shares).sum(axis=-1)
+    shape = gammaln((grid + size) / 2) - gammaln(grid / 2) - size / 2 * np.log(grid * scales)
+    best = (shape * shares.sum(axis=1) - (grid + size) / 2 * decay).argmax(axis=0)
+    stretch = np.sqrt(scales[best, np.arange(len(best))])[:, None, None]
+    return replace(mixture, roots=mixture.roots * stretch, dofs=_DOFS[best])
+
+
+def _split(mixture: Mixture, sample: Sample) -> Mixture:
+    """Halve the component whose points are least normal, along the direction where they are."""
+    white, distances, shares, _ = _expect(mixture, sample)
+    size, masses = white.shape[-1], shares.sum(axis=1) + 1e-300
+    shares = shares / masses[:, None]
+    # Skew, a bend and a funnel all show in how the spread changes along some direction.
+    tamed = white / np.sqrt(1 + distances / (4 * size + 8))[..., None]
+    tamed -= shares[:, None] @ tamed
+    options = []
+    for k, (points, share) in enumerate(zip(tamed, shares, strict=True)):
+        weighted = points.T * share
+        moments = np.array([(weighted * column) @ points for column in points.T]).reshape(size, -1)
+        skews, directions = np.linalg.eigh(moments @ moments.T)
+        options.append((masses[k] * skews[-1] / 2, k, directions[:, -1]))
+        # Two equal modes have no skew, but their fourth moment is low.
+        _, axes = np.linalg.eigh((weighted * (points**2).sum(axis=1)) @ points)
+        along = points @ axes[:, 0]
+        flatness = max(0.0, 2.2 - share @ along**4 / ((share @ along**2) ** 2 + 1e-300))
+        options.append((masses[k] * flatness**2, k, axes[:, 0]))
+    _, k, direction = max(options, key=lambda option: option[0])
+
+    order = np.append(np.arange(len(masses)), k)
+    weights, means, roots = mixture.weights[order], mixture.means[order], mixture.roots[order]
+    weights[[k, -1]] /= 2
+    means[[k, -1]] += np.outer([0.7, -0.7], roots[k] @ direction)
+    roots[[k, -1]] = roots[k] @ np.linalg.cholesky(
+        np.eye(size) - np.outer(direction, direction) / 2
+    )
+    return Mixture(weights, means, roots, mixture.dofs[order], mixture.warp)

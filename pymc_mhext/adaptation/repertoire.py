@@ -1,0 +1,165 @@
+"""The moves of ``AdaptiveMH``, and how it divides its effort among them."""
+
+import numpy as np
+
+from pymc_mhext.adaptation.walk import integer_walks
+from pymc_mhext.arrays import Floats, Integers
+from pymc_mhext.chain import Chain
+from pymc_mhext.move import Move, TallyRow
+from pymc_mhext.proposals.discrete import redraws
+from pymc_mhext.proposals.mixture import Mixture, guided_walk, independence_move, lower_root
+from pymc_mhext.proposals.normal import best_acceptance, element_walks, joint_walk
+from pymc_mhext.stats import Kind
+from pymc_mhext.target import Layout
+from pymc_mhext.target.variables import count_categories, keeps_sum
+
+_MOST_FITTED_INTEGERS = 6
+_BEST_WIDTH = 2.38
+_GUIDED_ACCEPTANCE = 0.35
+
+
+def fitted_elements(layout: Layout) -> Integers:
+    """The elements that the mixture covers: the continuous ones, and integers if they are few."""
+    free = layout.integers & ~layout.mask(lambda slot: keeps_sum(slot.variable))
+    return np.flatnonzero(~layout.integers | (free & (free.sum() <= _MOST_FITTED_INTEGERS)))
+
+
+def repertoire_tallies(layout: Layout) -> list[TallyRow]:
+    """The kinds of move that a repertoire may make."""
+    rows = []
+    if fitted := len(fitted_elements(layout)):
+        rows += [TallyRow(Kind.INDEPENDENCE, fitted), TallyRow(Kind.GUIDED, fitted)]
+    if continuous := int((~layout.integers).sum()):
+        rows.append(TallyRow(Kind.WALK, continuous))
+    summed = [keeps_sum(slot.variable) for slot in layout.slots]
+    if not all(summed):
+        rows.append(TallyRow(Kind.ELEMENT, 1))
+    return rows + [TallyRow(Kind.TRANSFER, 2)] * any(summed)
+
+
+class Repertoire:
+    """One move for each element, and once there is a fit, three that move them together."""
+
+    def __init__(self, chain: Chain) -> None:
+        self._chain, layout = chain, chain.layout
+        self.fitted = fitted_elements(layout)
+        self._continuous = np.flatnonzero(~layout.integers)
+        self._unfitted = np.setdiff1d(np.arange(layout.size), self.fitted)
+        self._singles = _single_moves(layout, np.ones(layout.size))
+        self._joint: dict[Kind, Move] = {}
+        self._shares = {Kind.INDEPENDENCE: 0.7, Kind.GUIDED: 0.1, Kind.WALK: 0.1, Kind.ELEMENT: 0.1}
+        self._unfitted_share = len(self._unfitted) / (
+            len(self._unfitted) + min(len(self.fitted), 8)
+        )
+        self._priorities = np.ones(layout.size)
+        self.acceptance = 0.0  # Of independence moves, when last measured.
+
+    @property
+    def widths(self) -> Floats:
+        """About each element's standard deviation when the others are held still."""
+        return np.array([move.width for move in self._singles]) / _BEST_WIDTH
+
+    def adopt(self, fit: Mixture, proposal: Mixture) -> None:
+        """Rebuild the joint moves from a fit, and from the same with its defensive components."""
+        layout, old = self._chain.layout, self._joint
+        width = old[Kind.GUIDED].width if old else min(0.8, 3 / np.sqrt(len(self.fitted)))
+        self._joint = {
+            Kind.INDEPENDENCE: independence_move(proposal, self.fitted, layout.integers),
+            Kind.GUIDED: guided_walk(fit, self.fitted, layout.integers, width),
+        }
+        if size := len(self._continuous):
+            rows = fit.within_root[~layout.integers[self.fitted]]
+            width = min(_BEST_WIDTH / np.sqrt(size), old[Kind.WALK].width if old else np.inf)
+            self._joint[Kind.WALK] = joint_walk(
+                self._continuous, lower_root(rows.T), layout.angles, width
+            )
+        conditional = np.linalg.norm(np.linalg.inv(fit.within_root), axis=0) ** -1
+        for element, spread in zip(self.fitted, conditional, strict=True):
+            move = self._singles[element]
+            if move.proposed < 30:  # Too few trials to have found its own width.
+                move.width = np.clip(_BEST_WIDTH * spread, move.narrowest, move.widest)
+        self._chain.inverse_scale[self.fitted] = np.sqrt(
+            self._priorities[self.fitted]
+        ) / np.linalg.norm(fit.within_root, axis=1)
+
+    def install(self, steering: bool) -> None:
+        """Have the chain use these moves: with widths that adapt, or frozen."""
+        moves = [*self._joint.values(), *self._singles]
+        # Noise in the likelihood lowers the acceptance of even the smallest step.
+        damping = steering * (0.4 if self._chain.noisy else 1.0)
+        for move in moves:
+            move.goal, move.turns = (
+                damping * self._goal(move),
+                min(move.turns, 20.0) + 4 * bool(self._joint),
+            )
+        if not self._joint:
+            self._chain.use(moves, shares=None if steering else self._priorities)
+            return
+        singles = self._priorities.copy()
+        singles[self.fitted] *= self._shares[Kind.ELEMENT] / singles[self.fitted].sum()
+        joint = np.array([self._shares[kind] for kind in self._joint])
+        if len(self._unfitted):
+            odds = self._unfitted_share / (1 - self._unfitted_share)
+            singles[self._unfitted] *= odds / singles[self._unfitted].sum()
+        self._chain.use(moves, shares=np.concatenate([joint, singles]))
+
+    def rebalance(self, states: Floats, times: Floats) -> None:
+        """Learn from a round's states, and from each element's autocorrelation time in it."""
+        self._chain.update_moves()
+        self._resize_transfers(states)
+        self._priorities = np.sqrt(self._priorities * np.clip(times / np.median(times), 0.5, 16))
+        if not self._joint:
+            return
+        independence = self._joint[Kind.INDEPENDENCE]
+        self.acceptance = (independence.accepted + 0.1) / (independence.proposed + 0.2)
+        bold = float(np.clip(1.2 * np.sqrt(self.acceptance), 0.02, 0.95))
+        local = {k: [move] for k, move in self._joint.items() if k != Kind.INDEPENDENCE}
+        local[Kind.ELEMENT] = [self._singles[element] for element in self.fitted]
+        reach = np.array([_reach(moves) for moves in local.values()])
+        # Every local move keeps a part, since each copes with something that the others do not.
+        parts = 0.12 + reach / reach.sum()
+        self._shares = dict(zip(local, (1 - bold) * parts / parts.sum(), strict=True))
+        self._shares[Kind.INDEPENDENCE] = bold
+        if len(self._unfitted):
+            lag = np.quantile(times[self._unfitted], 0.9) / times[self.fitted].max()
+            odds = self._unfitted_share / (1 - self._unfitted_share) * np.clip(lag, 0.25, 4) ** 0.5
+            self._unfitted_share = np.clip(odds / (1 + odds), 0.1, 0.98)
+
+    def describe(self) -> str:
+        """The share of each kind of move, in words."""
+        shares = dict.fromkeys((row.kind for row in self._chain.tallies), 0.0)
+        for move, share in zip(self._chain.moves, self._chain.shares, strict=True):
+            shares[move.kind] += share
+        return ", ".join(f"{share:.0%} {kind.name.lower()}" for kind, share in shares.items())
+
+    def _goal(self, move: Move) -> float:
+        if move.kind == Kind.INDEPENDENCE:
+            return 0.0
+        if move.kind == Kind.GUIDED:
+            return _GUIDED_ACCEPTANCE
+        return best_acceptance(len(self._continuous) if move.kind == Kind.WALK else 1)
+
+    def _resize_transfers(self, states: Floats) -> None:
+        if any(move.kind == Kind.TRANSFER for move in self._singles):
+            spread = np.maximum(states[len(states) // 2 :].std(axis=0), 0.5)
+            for element, move in enumerate(_single_moves(self._chain.layout, spread)):
+                if move.kind == Kind.TRANSFER:
+                    move.width = max(1.0, min(self._singles[element].width, _BEST_WIDTH))
+                    self._singles[element] = move
+
+
+def _single_moves(layout: Layout, widths: Floats) -> list[Move]:
+    """One move for each element, in the order of the state."""
+    continuous = np.flatnonzero(~layout.integers)
+    walks = element_walks(continuous, widths[continuous], layout.integers, layout.angles)
+    elements = [*continuous, *np.flatnonzero(layout.integers)]
+    moves = dict(zip(elements, walks + integer_walks(layout, widths), strict=True))
+    for slot in layout.slots:
+        if categories := count_categories(slot.variable):
+            moves |= {move.index: move for move in redraws(slot, categories)}
+    return [moves[element] for element in range(layout.size)]
+
+
+def _reach(moves: list[Move]) -> float:
+    """The mean squared distance that one such transition covers."""
+    return (sum(m.distance for m in moves) + 1e-3) / (sum(m.proposed for m in moves) + 1)

@@ -1,0 +1,235 @@
+"""Finding the modes that hold real mass, by climbing from several starts."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import solve_triangular
+
+from pymc_mhext.adaptation.climb import Climbers, stride
+from pymc_mhext.arrays import Flags, Floats, Integers
+from pymc_mhext.chain import Chain
+from pymc_mhext.proposals.mixture import lower_root
+from pymc_mhext.target.variables import count_categories, keeps_sum
+
+_NEGLIGIBLE = 12.0  # In log mass. Laplace's estimate of a mode's mass can be well off.
+_STARTS_A_MODE = 16
+_MOST_STARTS = 64
+_LARGEST_SCAN = 30
+_RIVAL = 100.0
+_SCAN = 6  # Points on each side of a mode, along each axis.
+_LARGEST_HESSIAN = 60
+_OFFSETS = 2.0 ** np.arange(-24, 25)
+_RADII = (2.0, np.inf, 0.7, 6.0, np.inf, 20.0, 2.0, 60.0)  # Caps on the prior's own reach.
+
+
+@dataclass
+class Mode:
+    """A summit, and the normal distribution that matches the density around it."""
+
+    point: Floats  # All of the step's elements.
+    height: float
+    root: Floats  # A Cholesky factor, over the searched elements only.
+
+    @property
+    def log_mass(self) -> float:
+        return self.height + float(np.log(np.diag(self.root)).sum())
+
+
+class _OutOfCalls(Exception):
+    pass
+
+
+class Search:
+    """A search over some of a chain's elements, which are about ``widths`` wide."""
+
+    def __init__(self, chain: Chain, elements: Integers, widths: Floats, calls: float) -> None:
+        self._chain, self._elements, self._widths = chain, elements, widths
+        self._limit = chain.calls + calls
+        layout = chain.layout
+        self._continuous = elements[~layout.integers[elements]]
+        self._integers = elements[layout.integers[elements]]
+        self._counts = np.flatnonzero(
+            layout.mask(
+                lambda s: s.integer and not (keeps_sum(s.variable) or count_categories(s.variable))
+            )
+        )
+        self._origin = chain.current[: layout.size].copy()
+        [self._origin_prior] = chain.target.log_prior(chain.current[None])
+        self._record, self._deepest_drop = chain.log_density, 50.0 + 2 * layout.size
+        self._modes: list[Mode] = []
+
+    def settle_counts(self) -> None:
+        """Move the chain's ordered integers uphill, which a walk from far away would do slowly."""
+        points, heights = self._origin[None].copy(), np.array([self._chain.log_density])
+        with suppress(_OutOfCalls):
+            stride(self._density, points, heights, self._counts, self._widths)
+        if (points != self._origin).any():
+            self._chain.jump(points[0], self._chain.evaluate(points)[0])
+
+    def run(self) -> list[Mode]:
+        """The modes worth keeping, heaviest first. Call this once."""
+        with suppress(_OutOfCalls), np.errstate(all="ignore"):
+            self._climb(self._origin[None].copy(), np.array([self._chain.log_density]))
+            self._climb_from_elsewhere()
+        self._modes.sort(key=lambda mode: -mode.log_mass)
+        return [m for m in self._modes if m.log_mass > self._modes[0].log_mass - _NEGLIGIBLE]
+
+    def _climb_from_elsewhere(self) -> None:
+        """Use few starts while the density looks simple, and more for each mode that turns up."""
+        size, started = len(self._elements), 0
+        if not size:
+            return
+        extent = self._prior_extent()
+        small = size <= _LARGEST_SCAN
+        most = _STARTS_A_MODE if len(self._integers) else _MOST_STARTS if small else 6
+        rugged = small and (size <= 2 or self._is_rugged(self._modes[0], extent))
+        simple = small and not rugged
+        wanted = (8 if size <= 4 else 4) if simple else _STARTS_A_MODE if small else 2
+        while started < min(wanted, most):
+            count = min(wanted, most) - started
+            self._climb(
+                *self._starts(extent, started, count), like=self._modes[0] if simple else None
+            )
+            started, simple = started + count, False
+            if len(self._modes) > 1:
+                wanted = _STARTS_A_MODE * (len(self._modes) if rugged else self._count_rivals())
+
+    def _count_rivals(self) -> int:
+        """The modes that are not dead ends far below the best, as flat regions make."""
+        best = max(mode.height for mode in self._modes)
+        return sum(mode.height > best - _RIVAL for mode in self._modes)
+
+    def _is_rugged(self, mode: Mode, extent: Floats) -> bool:
+        """Whether the density rises again along any axis, on the way out from a mode."""
+        spread = np.linalg.norm(mode.root, axis=1)[:, None]
+        reach = np.where(np.isfinite(extent), 1.5 * extent, 4.0)[:, self._elements].T
+        offsets = np.geomspace(spread, np.maximum(reach, 4 * spread), _SCAN + 1, axis=-1)[..., 1:]
+        points = np.tile(mode.point, (*offsets.shape, 1))
+        points[np.arange(len(spread)), :, :, self._elements] += offsets * [[-1], [1]]
+        points = np.where(self._chain.layout.integers, np.rint(points), points)
+        heights = self._density(points.reshape(offsets.size, -1)).reshape(offsets.shape)
+        return bool((np.diff(heights) > 0.5).any())
+
+    def _density(self, points: Floats) -> Floats:
+        chain = self._chain
+        if chain.calls + len(points) > self._limit:
+            raise _OutOfCalls
+        heights, usable = np.full(len(points), -np.inf), np.isfinite(points).all(axis=1)
+        if chain.target.calls_python:
+            # A simulator may hang or fail at values that the prior all but rules out.
+            drops = self._origin_prior - chain.target.log_prior(chain.complete(points))
+            usable &= drops < self._deepest_drop
+        heights[usable] = chain.evaluate(points[usable]).sum(axis=1)
+        heights[~np.isfinite(heights)] = -np.inf
+        if chain.target.calls_python and heights.max(initial=-np.inf) > self._record:
+            self._record = heights.max()
+            self._deepest_drop = max(self._deepest_drop, 3 * drops[heights.argmax()])
+        return heights
+
+    def _prior_extent(self) -> Floats:
+        """How far each element can go, down and up, before the prior falls off. It costs no calls."""
+        chain, extent = self._chain, np.zeros((2, len(self._origin)))
+        offsets = np.concatenate([-_OFFSETS, _OFFSETS])
+        for element in self._elements:
+            points = np.tile(self._origin, (len(offsets), 1))
+            points[:, element] += offsets
+            prior = np.nan_to_num(chain.target.log_prior(chain.complete(points)), nan=-np.inf)
+            plausible = (prior > prior.max() - 3).reshape(2, -1)
+            extent[:, element] = (plausible * _OFFSETS).max(axis=1)
+        return np.where(extent == _OFFSETS[-1], np.inf, 1.4 * extent)
+
+    def _starts(self, extent: Floats, started: int, count: int) -> tuple[Floats, Floats]:
+        """Pairs on opposite sides of the origin, some near it and some as far as the prior goes."""
+        chain, pairs = self._chain, range(started // 2, (started + count) // 2)
+        radii = np.array([_RADII[pair % len(_RADII)] for pair in pairs]).repeat(2)[:, None]
+        shares = chain.rng.uniform(-1, 1, (len(pairs), 1, len(self._origin)))
+        shares = (shares * [[1], [-1]]).reshape(count, -1)
+        reach = np.where(shares < 0, *extent)
+        caps = radii * np.where(chain.layout.integers, np.maximum(self._widths, 1.0), 1.0)
+        flat = np.where(np.isfinite(caps), caps, 2 + abs(self._origin))
+        offsets = shares * np.where(np.isfinite(reach), np.minimum(reach, caps), flat)
+        points, heights = np.empty_like(offsets), np.full(count, -np.inf)
+        for shrink in 0.5 ** np.arange(6):
+            lost = heights == -np.inf
+            trials = self._origin + shrink * offsets[lost]
+            points[lost] = np.where(chain.layout.integers, np.rint(trials), trials)
+            heights[lost] = self._density(points[lost])
+        return points[heights > -np.inf], heights[heights > -np.inf]
+
+    def _climb(self, points: Floats, heights: Floats, like: Mode | None = None) -> None:
+        counts = np.intersect1d(self._counts, self._elements)
+        stride(self._density, points, heights, counts, self._widths)
+        basis = np.diag(self._widths)[self._continuous]
+        if like is not None and not len(self._integers):
+            basis[:, self._elements] = like.root.T  # Its correlations save most of the climb.
+        climbers = Climbers(self._density, points, heights, basis)
+        try:
+            ended = self._ascend(climbers, np.arange(len(points)))
+        except _OutOfCalls:
+            if not self._modes:
+                self._modes.append(self._mode_of(climbers, 0))
+            raise
+        for climber in ended[np.argsort(-climbers.heights[ended])]:
+            if not self._joins_known_mode(climbers, np.array([climber]))[0]:
+                self._survey(climbers, climber)
+
+    def _ascend(self, climbers: Climbers, who: Integers) -> Integers:
+        """Climb, and return those who did not reach the slopes of a known mode."""
+        size, ended = len(self._continuous), who
+        best, last = np.full((2, len(climbers.points)), -np.inf)
+        saved = [a.copy() for a in (climbers.points, climbers.heights, climbers.bases)]
+        for _ in range(min(40 + 4 * size, 150) if size else 0):
+            if not len(who):
+                return ended
+            before = climbers.points[who], climbers.heights[who]
+            going = climbers.advance(who)
+            mass = before[1] + climbers.log_volumes[who]
+            steady, last[who] = np.minimum(mass, last[who]), mass
+            gained = steady > best[who]
+            best[who[gained]] = steady[gained]
+            for store, now in zip(saved, (*before, climbers.bases[who]), strict=True):
+                store[who[gained]] = now[gained]
+            # Down a funnel's neck the density rises for ever, while the mass around it falls.
+            fallen = who[mass < best[who] - np.where(going, 60 + size, 8 + size / 4)]
+            climbers.points[fallen], climbers.heights[fallen], climbers.bases[fallen] = (
+                store[fallen] for store in saved
+            )
+            who = np.setdiff1d(who[going], fallen, assume_unique=True)
+            joined = self._joins_known_mode(climbers, who)
+            ended, who = np.setdiff1d(ended, who[joined], assume_unique=True), who[~joined]
+        return ended
+
+    def _joins_known_mode(self, climbers: Climbers, who: Integers) -> Flags:
+        """Whether a known mode accounts for each climber's height."""
+        joined, size = np.zeros(len(who), dtype=bool), len(self._elements)
+        for mode in self._modes if len(who) else ():
+            offsets = (climbers.points[who] - mode.point)[:, self._elements]
+            white = solve_triangular(mode.root, offsets.T, lower=True, check_finite=False)
+            expected, drop = (white**2).sum(axis=0) / 2, mode.height - climbers.heights[who]
+            fits = (expected < 4 + 3 * size) & (abs(drop - expected) < 0.5 + 0.4 * expected)
+            joined |= fits
+        return joined
+
+    def _survey(self, climbers: Climbers, climber: int) -> None:
+        """Add the mode that a climber has reached, with its Hessian if it may matter."""
+        mode, who = self._mode_of(climbers, climber), np.array([climber])
+        heaviest = max((m.log_mass for m in self._modes), default=-np.inf)
+        matters = mode.log_mass > heaviest - 2 * _NEGLIGIBLE
+        try:
+            for _ in range(3 if matters and 1 < len(self._continuous) <= _LARGEST_HESSIAN else 0):
+                settled = climbers.fit_curvature(climber)
+                mode = self._mode_of(climbers, climber)
+                if settled:
+                    break
+                if not len(self._ascend(climbers, who)):
+                    return
+        except _OutOfCalls:
+            self._modes.append(mode)
+            raise
+        self._modes.append(mode)
+
+    def _mode_of(self, climbers: Climbers, climber: int) -> Mode:
+        directions = np.vstack([climbers.bases[climber], np.diag(self._widths)[self._integers]])
+        root = lower_root(directions[:, self._elements])
+        return Mode(climbers.points[climber].copy(), climbers.heights[climber], root)

@@ -1,0 +1,126 @@
+"""Finding posterior mass that an independence proposal can never reach."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from pymc_mhext.adaptation.fit import defended
+from pymc_mhext.adaptation.learner import Learner
+from pymc_mhext.adaptation.repertoire import repertoire_tallies
+from pymc_mhext.adaptation.windows import History, Window, rehearse
+from pymc_mhext.arrays import Flags, Floats
+from pymc_mhext.chain import Chain
+from pymc_mhext.evaluation.ledger import Ledger
+from pymc_mhext.proposals.mixture import blend, independence_move
+from pymc_mhext.proposals.user import UserProposal
+from pymc_mhext.target import Layout, Target
+
+_TOLERATED = 1e-4
+_PROBES = 600
+_POINTS = 20_000
+_SCALES = np.geomspace(0.1, 30, 6)
+
+
+def check_support(proposals: list[UserProposal], target: Target, ledger: Ledger | None) -> None:
+    """Raise ``ValueError`` if the posterior has real mass where a proposal has no density."""
+    rng = np.random.default_rng(0)
+    layout = target.layout
+    [start] = layout.states_from_values(layout.default_values[None])
+    draws = np.tile(start, (_PROBES, 1))
+    for proposal in proposals:
+        draws = proposal.sample(draws, rng)
+    probes = _probes(target, draws, start, rng)
+    if gaps := [proposal for proposal in proposals if _unreachable(proposal, probes, rng).any()]:
+        _weigh_gaps(gaps, target, ledger, np.vstack([start, draws]))
+
+
+def _probes(target: Target, draws: Floats, start: Floats, rng: np.random.Generator) -> Floats:
+    """States with positive prior density, around the proposal's draws and the default start."""
+    layout = target.layout
+    whole = np.zeros(len(layout.default_values), dtype=bool)
+    for slot in layout.value_slots:
+        whole[slot.span] = slot.integer
+    # In PyMC's space every nudge respects the bounds. Differences of draws keep any fixed sum.
+    values = layout.values_from_states(draws)
+    values = np.where(np.isfinite(values).all(axis=1, keepdims=True), values, layout.default_values)
+    scales = rng.choice(_SCALES, (len(values), 1))
+    noise = scales * rng.normal(size=values.shape) * (np.arange(len(whole)) < layout.value_size)
+    alone = noise * (
+        rng.integers(layout.value_size, size=(len(values), 1)) == np.arange(len(whole))
+    )
+    differences = np.ceil(scales) * (values - rng.permutation(values))
+    nudged = np.vstack([values + differences, values + alone, layout.default_values + noise])
+    states = np.vstack([start, layout.states_from_values(np.where(whole, np.rint(nudged), nudged))])
+    # Far out, a density may underflow to zero, and the prior has no mass there anyway.
+    prior = np.nan_to_num(target.log_prior(states), nan=-np.inf, neginf=-np.inf)
+    return states[prior > prior.max() - 500]
+
+
+def _unreachable(proposal: UserProposal, states: Floats, rng: np.random.Generator) -> Flags:
+    return proposal.logpdf(states, states, rng) == -np.inf
+
+
+def _weigh_gaps(
+    gaps: list[UserProposal], target: Target, ledger: Ledger | None, starts: Floats
+) -> None:
+    layout, rng, whole = target.layout, np.random.default_rng(0), target
+    if not layout.covers_model or any(layout.free_size(s) < s.size for s in layout.slots):
+        # What counts is the mass over all the variables, and the pilot needs room to move.
+        variables = [layout.model.values_to_rvs[slot.variable] for slot in layout.value_slots]
+        whole, ledger = Target(Layout(layout.model, variables, "unconstrained")), None
+    chain = Chain(whole, repertoire_tallies(whole.layout), np.random.SeedSequence(0), ledger)
+    if not _start(chain, layout.values_from_states(starts[:100])):
+        return  # The step's own chain will say why it cannot start.
+
+    points, weigh = _pilot(chain)
+    states = layout.states_from_values(whole.layout.values_from_states(points))
+    log_total = weigh(np.ones(len(points), dtype=bool))[0]
+    for proposal in gaps:
+        if (missed := _unreachable(proposal, states, rng)).any():
+            log_mass, heaviest = weigh(missed)
+            if (mass := np.exp(min(log_mass - log_total, 0.0))) > _TOLERATED:
+                raise ValueError(
+                    f"{proposal.label} misses part of the posterior's support: it has zero density "
+                    f"at {layout.describe(states[heaviest])}, in a region with about {mass:.2g} of "
+                    "the mass. The chain could never go there. Widen the proposal."
+                )
+
+
+def _start(chain: Chain, values: Floats) -> bool:
+    for row in values[np.isfinite(values).all(axis=1)]:
+        chain.place(row)
+        [density] = chain.evaluate(chain.current[None])
+        if np.isfinite(density.sum()):
+            chain.jump(chain.current.copy(), density)
+            return True
+    return False
+
+
+def _pilot(chain: Chain) -> tuple[Floats, Callable[[Flags], tuple[float, int]]]:
+    """Points, and a function that gives the log mass of some of them and the heaviest of those."""
+    layout, cheap = chain.layout, not chain.target.calls_python
+    learner = Learner(chain, 1000, None, 200_000 if cheap else 100 + 200 * layout.size)
+    rehearse(chain, learner.tuner())
+    if learner.fit is None or learner.fit.means.shape[1] < layout.size:
+        history = History(every=1)
+        rehearse(chain, [Window(_POINTS if cheap else 1000, 1, history)])
+        return history.states, lambda chosen: (np.log(chosen.sum()), int(chosen.argmax()))
+
+    # Importance sampling sees a small mass with few calls: only chosen points are evaluated.
+    fit = defended(learner.fit)
+    wide = blend((0.7, fit), (0.3, replace(fit, roots=fit.roots * (1 + 2 / np.sqrt(layout.size)))))
+    move = independence_move(wide, np.arange(layout.size), layout.integers)
+    points = np.tile(chain.current, (_POINTS, 1))
+    logq = move.routine.over_rows(points.copy(), points, chain.rng)[:, 0]
+    possible = chain.target.log_prior(points) > -np.inf
+    points, logq = points[possible], logq[possible]
+
+    def weigh(chosen: Flags) -> tuple[float, int]:
+        rows = np.flatnonzero(chosen)[: 4000 if cheap else 150]
+        log_weights = chain.evaluate(points[rows]).sum(axis=1) - logq[rows]
+        log_weights[~np.isfinite(log_weights)] = -np.inf
+        log_mass = np.logaddexp.reduce(log_weights) + np.log(chosen.sum() / len(rows))
+        return log_mass, rows[log_weights.argmax()]
+
+    return points, weigh

@@ -1,0 +1,103 @@
+"""The sampler that needs no settings."""
+
+from typing import Any, Literal
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+from pymc_mhext.adaptation.learner import Learner
+from pymc_mhext.adaptation.repertoire import fitted_elements, repertoire_tallies
+from pymc_mhext.adaptation.windows import Tuner
+from pymc_mhext.chain import Chain
+from pymc_mhext.steps.arguments import choose_variables, read_count
+from pymc_mhext.steps.base import MetropolisHastings
+from pymc_mhext.steps.earlier_run import EarlierRun
+from pymc_mhext.steps.plan import Plan
+from pymc_mhext.steps.start import is_default_start, jitter_start, move_to_first
+from pymc_mhext.target import Target
+
+
+class AdaptiveMH(MetropolisHastings):
+    """Metropolis-Hastings that learns its proposals while tuning, with no gradient.
+
+    Each chain searches for the modes, fits a heavy-tailed mixture, and divides its effort between
+    independence moves from that fit, random walks and discrete moves. All of that is frozen when
+    tuning ends, so the draws come from an exact chain.
+
+    Parameters
+    ----------
+    vars : variables or their names, optional
+        What to sample. By default every free variable.
+    start : DataTree, optional
+        The result of an earlier run. Tuning begins from a fit to its draws, and skips the search.
+    max_tuning_calls : int, optional
+        The most likelihood calls that each chain may make before its first kept draw.
+    steps_per_draw : int or "auto"
+        Transitions for each stored draw, each of at most one likelihood call. "auto" picks enough
+        for nearly independent draws, up to a cap. With ``record=True`` the default is 1.
+    **options
+        ``record``, ``jitter``, ``check``, ``name``, ``executor`` and ``checkpoint``, as for
+        :class:`RandomWalkMH`, and PyMC's own keywords such as ``model``.
+
+    Examples
+    --------
+    >>> import pymc as pm
+    >>> import pymc_mhext as mh
+    >>> with pm.Model():
+    ...     theta = pm.Gamma("theta", alpha=11, beta=13)
+    ...     idata = pm.sample(step=mh.AdaptiveMH(), progressbar=False)
+    """
+
+    kind = "adaptive"
+
+    def __init__(
+        self,
+        vars: Any = None,
+        *,
+        start: xr.DataTree | None = None,
+        max_tuning_calls: int | None = None,
+        steps_per_draw: int | Literal["auto"] | None = None,
+        model: pm.Model | None = None,
+        **options: Any,
+    ) -> None:
+        if options.get("record"):
+            if steps_per_draw == "auto":
+                raise ValueError(
+                    'record=True keeps a fixed number of transitions for each draw, so "auto" '
+                    "cannot be used. Give steps_per_draw a number."
+                )
+            steps_per_draw = 1 if steps_per_draw is None else steps_per_draw
+        model = pm.modelcontext(model)
+        variables, _ = choose_variables(model, vars, None)
+        self._start = None if start is None else EarlierRun(start, model, variables, "start")
+        self._calls = np.inf
+        if max_tuning_calls is not None:
+            self._calls = read_count("max_tuning_calls", max_tuning_calls)
+        steps = None if steps_per_draw == "auto" else steps_per_draw
+        super().__init__(model, variables, "unconstrained", steps, **options)
+
+    def _make_plan(self, target: Target) -> Plan:
+        layout, start = target.layout, self._start
+        fitted = fitted_elements(layout)
+        draws, earlier = None, None
+        if start is not None:
+            draws = start.states(layout)
+            earlier = start.fit(draws, layout, fitted) if len(fitted) else None
+
+        def tuner(chain: Chain, tune: int, disperse: bool) -> Tuner:
+            spare = int(min(self._calls - chain.calls, 100))
+            if draws is not None and is_default_start(chain):
+                move_to_first(chain, chain.rng.permutation(draws)[:spare])
+            elif disperse and spare > 20:
+                jitter_start(chain)
+            return Learner(chain, tune, self._steps, self._calls).tuner(earlier)
+
+        return Plan(
+            target,
+            repertoire_tallies(layout),
+            tuner,
+            draws_all=len(fitted) == layout.size,
+            settings={"max_tuning_calls": str(self._calls)},
+            fingerprints={"start": "" if start is None else start.digest()},
+        )
