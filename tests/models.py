@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import arviz as az
 import numpy as np
 import pymc as pm
 import pytensor
@@ -107,6 +108,37 @@ def black_box(log_likelihood):
         op = pytensor.wrap_py(itypes=[pt.dscalar], otypes=[pt.dscalar])(log_likelihood)
         pm.Potential("likelihood", op(pm.Normal("x", 0, 1)))
     return model
+
+
+def sample(step, draws=200, **options):
+    """``pm.sample`` on the model of a step, or of a list of steps."""
+    first = step[0] if isinstance(step, list) else getattr(step, "methods", [step])[0]
+    defaults = {"tune": 200, "chains": 1, "cores": 1, "random_seed": 1, "progressbar": False}
+    defaults |= {"model": first.model, "compute_convergence_checks": False}
+    return pm.sample(draws, step=step, **defaults | options)
+
+
+def walk_by_hand(step, draws, *, tune=0, start=None, seed=1):
+    """One chain's points and statistics, for tests to which ``pm.sample`` would add only time."""
+    step.setup_chain(np.random.default_rng(seed), tune, draws)
+    point, points, statistics = start or step.model.initial_point(), [], []
+    for _ in range(tune + draws):
+        point, [row] = step.step(point)
+        points.append(point)
+        statistics.append(row)
+    return {name: np.array([p[name] for p in points[tune:]]) for name in point}, statistics[tune:]
+
+
+def assert_mean(draws, expected):
+    """Within five Monte Carlo standard errors."""
+    draws = np.atleast_2d(np.asarray(draws, dtype=float))
+    error = float(az.mcse(draws, method="mean"))
+    assert abs(draws.mean() - expected) < 5 * error, f"{draws.mean()} ± {error}, not {expected}"
+
+
+def assert_moments(draws, mean, sd):
+    assert_mean(draws, mean)
+    assert_mean((draws - mean) ** 2, sd**2)
 
 
 class Written:

@@ -37,6 +37,7 @@ class NormalSweep:
         self._root = scales[self._continuous] if root is None else root
         self._joint = self._joint_walk(self._root)
         self._integer_moves = integer_walks(layout, scales, redraw_categories)
+        self._measured = False  # Whether the root has come from the spread of some states.
         self.length = sweep_length(layout)
         chain.use([*self._joint, *self._integer_moves])
 
@@ -113,8 +114,10 @@ class NormalSweep:
         ideal = _BEST_WIDTH / np.sqrt(states.shape[1])
         previous = self._root * self._joint[0].width / ideal
         if self._chain.noisy and np.count_nonzero(np.diff(states[:, 0])) < _FEWEST_MOVES:
-            self._root = self._root / 2  # One lucky estimate can hold a chain still at any width.
+            # One lucky estimate can hold a chain still at any width, so this proves little.
+            self._root = self._root / (1 if self._measured else 2)
         else:
+            self._measured = True
             self._root = ideal * regularised_root(states, effective_size(states), previous)
         self._joint = self._joint_walk(self._root)
 
