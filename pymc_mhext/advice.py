@@ -30,7 +30,7 @@ def pareto_shape(log_weights: Floats) -> float:
     finite = np.sort(log_weights[np.isfinite(log_weights)])
     if len(finite) < _FEWEST_WEIGHTS:
         return -np.inf
-    tail = finite[-_tail_length(len(finite)) :]
+    tail = finite[-tail_length(len(finite)) :]
     # Perfect and discrete proposals give ties, and bounded weights.
     if len(np.unique(tail.round(9))) < len(tail) / 2 or tail[-1] - tail[0] < 0.1:
         return -np.inf
@@ -39,12 +39,11 @@ def pareto_shape(log_weights: Floats) -> float:
     return np.inf if np.isnan(shape) else shape
 
 
-def tails_too_light(weights: Floats, caution: float = 0.0) -> bool:
+def tails_too_light(weights: Floats) -> bool:
     """Whether an independence proposal's weights grow without bound in its own tails.
 
     ``weights`` has a row of ``stats.Weight`` for each draw. A proposal that is far too wide also
-    has a large Pareto shape, but its largest weights lie where it draws often. ``caution``
-    lowers the limit on that shape by so many of its standard errors.
+    has a large Pareto shape, but its largest weights lie where it draws often.
     """
     weights = weights[np.isfinite(weights[:, Weight.LOG_LARGEST])]
     log_weight, logq = weights[:, Weight.LOG_LARGEST], weights[:, Weight.LOGQ_OF_LARGEST]
@@ -52,9 +51,9 @@ def tails_too_light(weights: Floats, caution: float = 0.0) -> bool:
         return False
     heaviest = np.argsort(log_weight)[-10:]
     in_the_tails = np.median(logq[heaviest]) < np.quantile(logq, 0.1)
-    error = (1 + _INFINITE_VARIANCE) / np.sqrt(_tail_length(len(weights)))
-    return bool(in_the_tails and pareto_shape(log_weight) > _INFINITE_VARIANCE - caution * error)
+    return bool(in_the_tails and pareto_shape(log_weight) > _INFINITE_VARIANCE)
 
 
-def _tail_length(count: int) -> int:
+def tail_length(count: int) -> int:
+    """How many of so many weights ArviZ fits the Pareto shape to."""
     return int(min(count / 5, 3 * np.sqrt(count)))

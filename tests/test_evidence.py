@@ -53,6 +53,33 @@ def test_it_is_the_mean_weight_of_every_candidate():
     assert error == pytest.approx(stats.sem(np.exp(log_weights - estimate), ddof=0))
 
 
+def test_a_heavy_tail_widens_the_error_and_a_heavier_one_is_refused():
+    quantiles = np.random.default_rng(0).permutation(np.arange(1, 4001) / 4001).reshape(2, -1)
+
+    def pareto(shape):
+        idata = gamma_run().copy(deep=True)
+        weights = idata.sample_stats["independent_theta_weights"].to_numpy()
+        weights[..., Weight.LOG_SUM] = weights[..., Weight.LOG_LARGEST] = -shape * np.log(quantiles)
+        return mh.log_evidence(idata)
+
+    estimate, error = pareto(0.6)
+    assert error > 1.2 * stats.sem(np.ravel(quantiles**-0.6)) / np.exp(estimate)
+    assert abs(estimate + np.log(1 - 0.6)) < 2 * error
+    with pytest.raises(ValueError, match="Pareto shape"):
+        pareto(0.78)
+
+
+def test_adaptive_chains_weigh_both_modes_or_are_refused():
+    with pm.Model():
+        pm.NormalMixture("x", w=[0.3, 0.7], mu=[-5, 5], sigma=1)
+        idata = sample(mh.AdaptiveMH(), 500, tune=1000)
+    estimate, error = mh.log_evidence(idata)
+    assert abs(estimate) < 5 * error < 0.1
+    idata.posterior["x"].to_numpy()[0] += 100
+    with pytest.raises(ValueError, match="chains disagree"):
+        mh.log_evidence(idata)
+
+
 @settings(max_examples=10, deadline=None, derandomize=True)
 @given(st.floats(-1e5, 1e5))
 def test_any_size_of_evidence(offset):

@@ -44,7 +44,7 @@ class Canvas:
         self.panels = self.collection.viz["plot"].to_numpy()
         if self.backend == "matplotlib" and len(columns) > 2:
             for panel in self.panels.flat:
-                panel.locator_params(axis="x", nbins=4)  # Long draw numbers would overlap.
+                panel.locator_params(axis="x", nbins=5)  # Long draw numbers would overlap.
 
     def colours(self, count: int) -> list[Any]:
         """The style's colours, which ArviZ also gives to chains in this order."""

@@ -20,7 +20,7 @@ from pymc_mhext.stats import Column, Reason
 
 ACCEPTED = "#1f6fb4"
 REJECTED = "#d1492e"
-_MASSES = (0.99, 0.89, 0.5)
+_MASSES = (0.95, 0.8, 0.5)
 _FARTHEST = 1.5  # How far a rejected candidate may stretch an axis, in multiples of the rest.
 
 

@@ -23,8 +23,8 @@ def plot_transitions(
 ) -> Any:
     """Draw a chain's path, and the candidates that it rejected, over the posterior.
 
-    One element is drawn against time, and two against each other. The shading holds 50%, 89% and
-    99% of the posterior draws.
+    One element is drawn against time, and two against each other. The shading holds 50%, 80% and
+    95% of the posterior draws.
 
     Parameters
     ----------

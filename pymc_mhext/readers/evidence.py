@@ -8,7 +8,7 @@ import xarray as xr
 from scipy.special import chdtri
 
 from pymc_mhext import stats
-from pymc_mhext.advice import pareto_shape, tails_too_light
+from pymc_mhext.advice import pareto_shape, tail_length, tails_too_light
 from pymc_mhext.arrays import Floats
 from pymc_mhext.readers.convergence import largest_r_hat
 from pymc_mhext.readers.runs import StepLog, find_group, find_steps, read_posterior
@@ -16,15 +16,15 @@ from pymc_mhext.stats import Evidence, Tally, Weight
 
 _FEWEST_EFFECTIVE = 100
 _HEAVY_TAIL = 0.7  # The Pareto shape beyond which a mean converges too slowly to trust.
-_AMPLE_EFFECTIVE = 500
+_NEGLIGIBLE = 0.01
 _FALSE_ALARM = 1e-5
 _DIFFERENT_MODES = 1.1  # An R-hat.
 _ROUNDING = 1e-6  # A perfect proposal's weights differ by rounding alone.
 
 _REFUSALS = {
     Evidence.PARTIAL_STEP: (
-        "step {} covers only some of the variables, so its weights lack the others' proposal "
-        "density. Use one step over all of them."
+        "the independence moves of step {} cover only some of the variables. Use one step over "
+        "all of them. AdaptiveMH leaves out integers that are many or have a fixed sum."
     ),
     Evidence.IMPROPER_PRIOR: (
         "the model has an improper prior, such as pm.Flat, so it has no evidence. Give every "
@@ -87,10 +87,17 @@ def log_evidence(idata: xr.DataTree) -> LogEvidence:
     steps = _usable_steps(find_steps(find_group(idata, "sample_stats")))
     weights = np.concatenate([step.read(stats.WEIGHTS) for step in steps], axis=1)
     pooled = weights.reshape(-1, len(Weight))
-    _require_reliable(pooled)
+    learned = any(len(step.kinds) > 1 for step in steps)  # A learned proposal has heavy tails.
+    if not learned and tails_too_light(pooled):
+        raise _refusal(
+            "the weights are unreliable, since the proposal's tails are too light. The estimate "
+            f"would be too low, and its standard error too small. {_BETTER_PROPOSAL}"
+        )
+    average = _Average.of(pooled)
+    _require_reliable(average, len(pooled))
     _require_agreement(weights)
     # Chains that each fitted a proposal to a different mode agree if the modes weigh the same.
-    if any(len(step.kinds) > 1 for step in steps) and len(weights) > 1:
+    if learned and len(weights) > 1:
         r_hat = largest_r_hat(posterior)
         if r_hat > _DIFFERENT_MODES:
             raise _refusal(
@@ -99,7 +106,7 @@ def log_evidence(idata: xr.DataTree) -> LogEvidence:
             )
     if any(step.read(stats.MOVES)[..., Tally.NAN].any() for step in steps):
         warnings.warn("The density was NaN in places, which count as zero in Z.", stacklevel=2)
-    return _log_mean_weight(pooled)
+    return average.evidence
 
 
 def _usable_steps(steps: list[StepLog]) -> list[StepLog]:
@@ -116,38 +123,59 @@ def _usable_steps(steps: list[StepLog]) -> list[StepLog]:
     return valid
 
 
-def _log_mean_weight(weights: Floats) -> LogEvidence:
-    """From a row of sums for each draw. Rows are independent, but their counts may differ."""
-    largest = weights[:, Weight.LOG_SUM].max()
-    sums, counts = np.exp(weights[:, Weight.LOG_SUM] - largest), weights[:, Weight.COUNT]
-    mean = sums.sum() / counts.sum()
-    relative_error = np.linalg.norm(sums - mean * counts) / sums.sum()
-    return LogEvidence(float(largest + np.log(mean)), float(relative_error))
+class _Average(NamedTuple):
+    """The mean of some weights. Its errors are relative, so they are errors of its logarithm."""
 
+    log_mean: float
+    seen_error: float  # From the scatter of the weights.
+    unseen_error: float  # From weights larger than any that was drawn.
+    shape: float
+    effective: float
 
-def _require_reliable(weights: Floats) -> None:
-    log_sums = weights[:, Weight.LOG_SUM]
-    effective = 0.0
-    if np.isfinite(log_sums).any():
-        sums = np.exp(log_sums - log_sums.max())
-        effective = sums.sum() ** 2 / (sums @ sums)
-    # A run that has missed the largest weights underrates their shape as well as their mean.
-    if tails_too_light(weights, caution=1.0):
-        raise _refusal(
-            "the weights are unreliable, since the proposal's tails are too light. The estimate "
-            f"would be too low, and its standard error too small. {_BETTER_PROPOSAL}"
+    @classmethod
+    def of(cls, weights: Floats) -> "_Average":
+        """From a row of sums for each draw. Rows are independent, but their counts may differ."""
+        log_largest = weights[np.isfinite(weights[:, Weight.LOG_LARGEST]), Weight.LOG_LARGEST]
+        if not len(log_largest):
+            return cls(-np.inf, np.inf, np.inf, np.inf, 0.0)
+        unit = log_largest.max()
+        sums, counts = np.exp(weights[:, Weight.LOG_SUM] - unit), weights[:, Weight.COUNT]
+        total, shape = sums.sum(), pareto_shape(log_largest)
+        mean = total / counts.sum()
+        # Beyond its largest weight, a Pareto tail of shape k holds k / (1 - k) times as much. A
+        # run that missed that mass underrates k too, so k is raised by its standard error.
+        k = np.clip(shape + (1 + shape) / np.sqrt(tail_length(len(log_largest)) + 1), 0, 0.9)
+        return cls(
+            log_mean=float(unit + np.log(mean)),
+            seen_error=np.linalg.norm(sums - mean * counts) / total,
+            unseen_error=k / (1 - k) * (1 - mean) / total,
+            shape=shape,
+            effective=total**2 / (sums @ sums),
         )
-    # A proposal that is merely too wide also has a large shape, and enough draws cure that.
-    heavy = effective < _AMPLE_EFFECTIVE and pareto_shape(log_sums) > _HEAVY_TAIL
-    if heavy or effective < _FEWEST_EFFECTIVE:
+
+    @property
+    def evidence(self) -> LogEvidence:
+        return LogEvidence(self.log_mean, float(np.hypot(self.seen_error, self.unseen_error)))
+
+
+def _require_reliable(average: _Average, draws: int) -> None:
+    if average.effective < _FEWEST_EFFECTIVE:
         raise _refusal(
-            f"the weights are unreliable: in effect, {effective:.0f} of the {len(weights):,} draws "
-            f"carry all the weight. Take more draws, or improve the proposal. {_BETTER_PROPOSAL}"
+            f"the weights are unreliable: in effect, {average.effective:.0f} of the {draws:,} "
+            f"draws carry all the weight. Take more, or change the proposal. "
+            f"{_BETTER_PROPOSAL}"
+        )
+    # Bounded weights can have a large shape too, and then little of their mass is unseen.
+    if average.shape > _HEAVY_TAIL and average.unseen_error > max(average.seen_error, _NEGLIGIBLE):
+        raise _refusal(
+            f"the weights are unreliable: their Pareto shape is {average.shape:.2f}, and should be "
+            f"under {_HEAVY_TAIL}. The proposal seldom draws from part of the posterior, such as a "
+            "funnel's neck. Reparameterise the model, or widen the proposal."
         )
 
 
 def _require_agreement(weights: Floats) -> None:
-    chains = [_log_mean_weight(w) for w in weights if np.isfinite(w[:, Weight.LOG_SUM]).sum() > 20]
+    chains = [average.evidence for average in map(_Average.of, weights) if average.effective > 20]
     if len(chains) < 2:
         return
     estimates, errors = np.transpose(chains)

@@ -1,6 +1,7 @@
 """The recorded transitions of a run, as a table."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -116,7 +117,8 @@ def _elements(
         shape = next(array.shape[3:] for array in arrays if array is not None)
         whole = name in dtypes and dtypes[name].kind in "biu"
         for label, index in element_labels(name, shape):
-            yield label, [np.nan if a is None else a[(..., *index)] for a in arrays], whole
+            key: Any = (..., *index)
+            yield label, [np.nan if array is None else array[key] for array in arrays], whole
 
 
 def _named(codes: np.ndarray, names: list[str]) -> pd.Categorical:

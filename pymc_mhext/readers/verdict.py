@@ -153,7 +153,8 @@ def _disagreement(mixing: Mixing) -> Iterator[Finding]:
         yield Finding(
             f"The chains disagree about {_list(r_hat.index)}: R-hat reaches {r_hat.iloc[0]:.3f}, "
             f"and should be under {R_HAT_LIMIT}. Run them for longer. If plot_diagnostics shows "
-            "them settled in different places, the posterior has several modes: use AdaptiveMH."
+            "them settled in different places, the posterior has several modes: "
+            "AdaptiveMH(start=idata) moves between those that were found."
         )
     elif mixing.r_hat.max() > R_HAT_LIMIT:
         yield Finding(
