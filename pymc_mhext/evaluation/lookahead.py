@@ -15,7 +15,6 @@ from pymc_mhext.native.routine import Pair, Rng, addresses, hold, python_routine
 from pymc_mhext.stats import Column, Kind, Reason
 
 _LONGEST_HORIZON = 4096  # Transitions.
-_WALK_HORIZON = 64
 _WORTH_A_CALL = 0.03  # The least chance of being needed for which a candidate is evaluated.
 
 
@@ -56,11 +55,11 @@ class Lookahead:
 
     def _plan(self, to_come: int) -> int:
         """Request candidates. Returns how many transitions can pass before a new plan is due."""
-        reach = 4 * self._workers.depth if self._independent else _WALK_HORIZON
+        reach = 4 * self._workers.depth if self._independent else self._workers.width + 1
         horizon = self._dry_run(min(to_come, reach, _LONGEST_HORIZON))
         acceptance = self._acceptance()
         outcomes = self._log[:horizon, [Column.KIND, Column.REASON]].astype(int).tolist()
-        lasts = horizon if horizon == to_come else horizon // 2
+        lasts = horizon if horizon == to_come else horizon // 2  # The queue must not run dry.
         chance = 1.0  # That the chain will be where the dry run is.
         needed, guesses = [], []
         for position, point, known in self._asked:

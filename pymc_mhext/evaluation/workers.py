@@ -18,6 +18,7 @@ from pymc_mhext.evaluation.remote import Answer, Failure, Task
 from pymc_mhext.target.likelihood import Likelihood, agree
 
 _FIRST_GUESS = 16  # Of the size of a pool that does not tell it.
+_PATIENCE = 0.1  # Seconds. An endless wait would miss a Ctrl-C that came just as it began.
 
 
 @dataclass(eq=False, slots=True)
@@ -78,7 +79,10 @@ class Workers:
     def collect(self, wait: bool) -> None:
         """Take in the calls that have finished, after waiting for one if asked to."""
         while wait or not self._finished.empty():
-            future, wait = self._finished.get(), False
+            try:
+                future, wait = self._finished.get(timeout=_PATIENCE), False
+            except queue.Empty:
+                continue
             if future in self._pending:
                 self._take_in(*self._pending.pop(future), future.result())
 

@@ -33,10 +33,11 @@ def find_variables(model: pm.Model, given: Any) -> list[Variable]:
 
 
 def _find_variable(model: pm.Model, item: Any) -> Variable:
+    nested, model = model, model.root
     choices = f"The model's free variables are: {list_names(model.free_RVs)}."
     if isinstance(item, str):
         known = {value.name: value for value in model.value_vars} | dict(model.named_vars)
-        variable = known.get(item, known.get(model.name_for(item)))
+        variable = known.get(nested.name_for(item), known.get(item))
     elif isinstance(item, Variable):
         variable = item
     else:

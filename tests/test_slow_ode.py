@@ -1,0 +1,18 @@
+"""examples/slow_ode.py, at a small size."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+from slow_runs import assert_same_run
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+def test_it_finds_the_rates_and_resumes(tmp_path):
+    script = runpy.run_path(Path(__file__).parents[1] / "examples" / "slow_ode.py")
+    options = {"draws": 200, "chains": 1, "workers": 2, "checkpoint": tmp_path / "run"}
+    idata = script["main"](**options)
+    for name, truth in script["TRUTH"].items():
+        draws = idata.posterior[name]
+        assert abs(draws.mean() - truth) < 5 * draws.std() < truth / 4
+    assert_same_run(script["main"](**options), idata)
