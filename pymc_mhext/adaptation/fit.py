@@ -6,13 +6,14 @@ import numpy as np
 from scipy.special import gammaln
 
 from pymc_mhext.adaptation.covariance import shrunk_root, standing_out
-from pymc_mhext.adaptation.tails import fit_warp
+from pymc_mhext.adaptation.straighten import fit_warp
 from pymc_mhext.arrays import Floats
 from pymc_mhext.proposals.mixture import Mixture, blend
 from pymc_mhext.proposals.warp import Warp
 
 _DOFS = np.array([3.0, 4.5, 7.0, 12.0, 25.0])
 _ITERATIONS = 6
+_SPLITS = 2
 _MOST_POINTS = 3000
 _MOST_COMPONENTS = 12
 _WORTH_A_COMPONENT = 0.012  # In mean log density. Each component slows every transition.
@@ -66,7 +67,7 @@ def pool(samples: list[Sample], rng: np.random.Generator) -> Sample:
     return Sample(points[survives > 0], weights, min(size, 1 / (weights @ weights)), heights)
 
 
-def single_component(mean: Floats, root: Floats, dof: float = 12.0) -> Mixture:
+def single_component(mean: Floats, root: Floats, dof: float = 25.0) -> Mixture:
     """A mixture of one Student-t."""
     return Mixture(np.ones(1), mean[None], root[None], np.array([dof]), Warp.identity(len(mean)))
 
@@ -77,37 +78,53 @@ def fit_draws(sample: Sample) -> Mixture:
     spread = np.sqrt(sample.weights @ (sample.points - mean) ** 2)
     mixture, count = single_component(mean, np.diag(spread)), 0
     while len(mixture.weights) > count:
-        count, mixture = len(mixture.weights), refit(mixture, sample, splits=2)
+        count, mixture = len(mixture.weights), refit(mixture, sample)[0]
     return mixture
 
 
-def refit(mixture: Mixture, sample: Sample, splits: int, warp: bool = True) -> Mixture:
-    """Improve a mixture, and split up to this many components if the sample supports it."""
+def refit(mixture: Mixture, sample: Sample, warp: bool = True) -> tuple[Mixture, float]:
+    """Improve a mixture, and its warp if allowed, and add components while they help.
+
+    Also returns a score, by which fits to one sample can be compared.
+    """
+    size = sample.points.shape[1]
     if warp:
-        mixture = mixture.rewarped(fit_warp(sample.points, sample.weights, sample.size))
-    images, log_slopes = mixture.warp.apply(sample.points)
-    heights = None if sample.heights is None else sample.heights - log_slopes.sum(axis=1)
+        new = fit_warp(sample.points, sample.weights, sample.size)
+        if len(new.factors) and (
+            not len(mixture.warp.factors) or new.order[0, 0] != mixture.warp.order[0, 0]
+        ):
+            # The old components described the bends that this warp takes out.
+            mixture = replace(single_component(np.zeros(size), np.eye(size)), warp=new)
+        else:
+            mixture = mixture.rewarped(new)
+    images, log_jacobians = mixture.warp.apply(sample.points)
+    heights = None if sample.heights is None else sample.heights - log_jacobians
     sample = replace(sample, points=images, heights=heights)
     mixture, score = _maximise(mixture, sample)
-    size = sample.points.shape[1]
     # Akaike's penalty, for one component's parameters.
     cost = max((size * (size + 3) / 2 + 2) / sample.size, _WORTH_A_COMPONENT)
-    for _ in range(splits if cost < 1 else 0):
+    for _ in range(_SPLITS if cost < 1 else 0):
         if len(mixture.weights) >= _MOST_COMPONENTS:
             break
         larger, larger_score = _maximise(_split(mixture, sample), sample)
         if not larger_score > score + cost:
             break
         mixture, score = larger, larger_score
-    return mixture
+    return mixture, score + sample.weights @ log_jacobians
 
 
 def defended(mixture: Mixture, modes: Mixture | None = None) -> Mixture:
     """Add wide, heavy-tailed components, which bound the weights where the fit is too light."""
-    cover = modes or single_component(mixture.mean, mixture.total_root)
+    whole = single_component(mixture.mean, mixture.total_root)
+    cover = whole if modes is None else modes.rewarped(mixture.warp)
     wider = 1 + 1.5 / np.sqrt(1 + mixture.means.shape[1])
     cover = replace(cover, roots=wider * cover.roots, dofs=np.full(len(cover.dofs), 4.0))
-    return blend((1 - _DEFENCE, mixture), (_DEFENCE, cover))
+    parts = [(1 - _DEFENCE, mixture), (_DEFENCE, cover)]
+    # In many dimensions a Student-t seldom goes far along any one, and these need it most.
+    if (steering := mixture.warp.shaping).any() and len(steering) > 2:
+        rows = np.where(steering, 1.9, 1.0)[:, None]
+        parts.append((_DEFENCE, replace(whole, roots=rows * whole.roots, dofs=np.array([12.0]))))
+    return blend(*parts)
 
 
 def _expect(mixture: Mixture, sample: Sample) -> tuple[Floats, Floats, Floats, float]:

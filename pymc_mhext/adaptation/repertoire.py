@@ -1,21 +1,24 @@
 """The moves of ``AdaptiveMH``, and how it divides its effort among them."""
 
-import numpy as np
+from dataclasses import replace
 
-from pymc_mhext.adaptation.walk import integer_walks
+import numpy as np
+from scipy.linalg.lapack import dtrtri
+
+from pymc_mhext.adaptation.walk import BEST_WIDTH, NOISY_GOAL, integer_walks
 from pymc_mhext.arrays import Floats, Integers
 from pymc_mhext.chain import Chain
 from pymc_mhext.move import Move, TallyRow
-from pymc_mhext.proposals.discrete import redraws
 from pymc_mhext.proposals.mixture import Mixture, guided_walk, independence_move, lower_root
 from pymc_mhext.proposals.normal import best_acceptance, element_walks, joint_walk
 from pymc_mhext.stats import Kind
 from pymc_mhext.target import Layout
-from pymc_mhext.target.variables import count_categories, keeps_sum
+from pymc_mhext.target.variables import keeps_sum
 
 _MOST_FITTED_INTEGERS = 6
-_BEST_WIDTH = 2.38
 _GUIDED_ACCEPTANCE = 0.35
+_OTHER_WIDTHS = {Kind.GUIDED: (0.3,), Kind.WALK: (0.1,), Kind.ELEMENT: (0.1, 6.0)}
+_OTHER_SHARE = 0.2
 
 
 def fitted_elements(layout: Layout) -> Integers:
@@ -57,41 +60,34 @@ class Repertoire:
     @property
     def widths(self) -> Floats:
         """About each element's standard deviation when the others are held still."""
-        return np.array([move.width for move in self._singles]) / _BEST_WIDTH
+        return np.array([move.width for move in self._singles]) / BEST_WIDTH
 
     def adopt(self, fit: Mixture, proposal: Mixture) -> None:
         """Rebuild the joint moves from a fit, and from the same with its defensive components."""
-        layout, old = self._chain.layout, self._joint
+        layout, old, root = self._chain.layout, self._joint, fit.unwarped.within_root
         width = old[Kind.GUIDED].width if old else min(0.8, 3 / np.sqrt(len(self.fitted)))
         self._joint = {
             Kind.INDEPENDENCE: independence_move(proposal, self.fitted, layout.integers),
             Kind.GUIDED: guided_walk(fit, self.fitted, layout.integers, width),
         }
         if size := len(self._continuous):
-            rows = fit.within_root[~layout.integers[self.fitted]]
-            width = min(_BEST_WIDTH / np.sqrt(size), old[Kind.WALK].width if old else np.inf)
-            self._joint[Kind.WALK] = joint_walk(
-                self._continuous, lower_root(rows.T), layout.angles, width
-            )
-        conditional = np.linalg.norm(np.linalg.inv(fit.within_root), axis=0) ** -1
+            width = min(BEST_WIDTH / np.sqrt(size), old[Kind.WALK].width if old else np.inf)
+            own = lower_root(root[~layout.integers[self.fitted]].T)
+            self._joint[Kind.WALK] = joint_walk(self._continuous, own, layout.angles, width)
+        conditional = 1 / np.linalg.norm(dtrtri(root, lower=1)[0], axis=0)
         for element, spread in zip(self.fitted, conditional, strict=True):
             move = self._singles[element]
-            if move.proposed < 30:  # Too few trials to have found its own width.
-                move.width = np.clip(_BEST_WIDTH * spread, move.narrowest, move.widest)
-        self._chain.inverse_scale[self.fitted] = np.sqrt(
-            self._priorities[self.fitted]
-        ) / np.linalg.norm(fit.within_root, axis=1)
+            if move.proposed < 30 or self._chain.noisy:  # It has not found its own width.
+                move.width = min(max(BEST_WIDTH * spread, move.narrowest), move.widest)
+        emphasis = np.sqrt(self._priorities[self.fitted])
+        self._chain.inverse_scale[self.fitted] = emphasis / np.linalg.norm(root, axis=1)
 
     def install(self, steering: bool) -> None:
         """Have the chain use these moves: with widths that adapt, or frozen."""
         moves = [*self._joint.values(), *self._singles]
-        # Noise in the likelihood lowers the acceptance of even the smallest step.
-        damping = steering * (0.4 if self._chain.noisy else 1.0)
         for move in moves:
-            move.goal, move.turns = (
-                damping * self._goal(move),
-                min(move.turns, 20.0) + 4 * bool(self._joint),
-            )
+            move.goal = self._goal(move) if steering else 0.0
+            move.turns = min(move.turns, 20.0) + 4 * bool(self._joint)
         if not self._joint:
             self._chain.use(moves, shares=None if steering else self._priorities)
             return
@@ -101,7 +97,20 @@ class Repertoire:
         if len(self._unfitted):
             odds = self._unfitted_share / (1 - self._unfitted_share)
             singles[self._unfitted] *= odds / singles[self._unfitted].sum()
-        self._chain.use(moves, shares=np.concatenate([joint, singles]))
+        self._use_with_other_widths(moves, np.concatenate([joint, singles]))
+
+    def _use_with_other_widths(self, moves: list[Move], shares: Floats) -> None:
+        """A width that suits the bulk fails in a funnel's neck or mouth, so also try others."""
+        others, other_shares = [], []
+        for number, move in enumerate(moves):
+            factors = _OTHER_WIDTHS.get(move.kind, ())
+            if move.kind == Kind.ELEMENT and self._chain.layout.integers[move.index]:
+                continue
+            for factor in factors:
+                others.append(replace(move, width=min(factor * move.width, move.widest), goal=0.0))
+                other_shares.append(_OTHER_SHARE * shares[number])
+            shares[number] *= 1 - _OTHER_SHARE * len(factors)
+        self._chain.use([*moves, *others], shares=np.concatenate([shares, other_shares]))
 
     def rebalance(self, states: Floats, times: Floats) -> None:
         """Learn from a round's states, and from each element's autocorrelation time in it."""
@@ -118,6 +127,8 @@ class Repertoire:
         reach = np.array([_reach(moves) for moves in local.values()])
         # Every local move keeps a part, since each copes with something that the others do not.
         parts = 0.12 + reach / reach.sum()
+        if len(self._unfitted):  # A change in those reshapes the rest in ways that no fit sees.
+            bold, parts[-1] = min(bold, 0.3), parts.sum()
         self._shares = dict(zip(local, (1 - bold) * parts / parts.sum(), strict=True))
         self._shares[Kind.INDEPENDENCE] = bold
         if len(self._unfitted):
@@ -135,6 +146,8 @@ class Repertoire:
     def _goal(self, move: Move) -> float:
         if move.kind == Kind.INDEPENDENCE:
             return 0.0
+        if self._chain.noisy:  # Noise rejects even the smallest step, so the fit sets the widths.
+            return 0.0 if self._joint else NOISY_GOAL
         if move.kind == Kind.GUIDED:
             return _GUIDED_ACCEPTANCE
         return best_acceptance(len(self._continuous) if move.kind == Kind.WALK else 1)
@@ -144,7 +157,7 @@ class Repertoire:
             spread = np.maximum(states[len(states) // 2 :].std(axis=0), 0.5)
             for element, move in enumerate(_single_moves(self._chain.layout, spread)):
                 if move.kind == Kind.TRANSFER:
-                    move.width = max(1.0, min(self._singles[element].width, _BEST_WIDTH))
+                    move.width = max(1.0, min(self._singles[element].width, BEST_WIDTH))
                     self._singles[element] = move
 
 
@@ -153,10 +166,8 @@ def _single_moves(layout: Layout, widths: Floats) -> list[Move]:
     continuous = np.flatnonzero(~layout.integers)
     walks = element_walks(continuous, widths[continuous], layout.integers, layout.angles)
     elements = [*continuous, *np.flatnonzero(layout.integers)]
-    moves = dict(zip(elements, walks + integer_walks(layout, widths), strict=True))
-    for slot in layout.slots:
-        if categories := count_categories(slot.variable):
-            moves |= {move.index: move for move in redraws(slot, categories)}
+    walks += integer_walks(layout, widths, redraw_categories=True)
+    moves = dict(zip(elements, walks, strict=True))
     return [moves[element] for element in range(layout.size)]
 
 

@@ -1,6 +1,7 @@
 """Finding the modes that hold real mass, by climbing from several starts."""
 
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,10 +21,11 @@ _RIVAL = 100.0
 _SCAN = 6  # Points on each side of a mode, along each axis.
 _LARGEST_HESSIAN = 60
 _OFFSETS = 2.0 ** np.arange(-24, 25)
-_RADII = (2.0, np.inf, 0.7, 6.0, np.inf, 20.0, 2.0, 60.0)  # Caps on the prior's own reach.
+# For each pair of starts in turn: its greatest distance, and how far it may go beyond the prior.
+_REACHES = ((1.5, 1), (np.inf, 1), (0.5, 1), (np.inf, 3), (5, 1), (np.inf, 10), (1, 1), (60, 100))
 
 
-@dataclass
+@dataclass(eq=False)
 class Mode:
     """A summit, and the normal distribution that matches the density around it."""
 
@@ -58,6 +60,7 @@ class Search:
         [self._origin_prior] = chain.target.log_prior(chain.current[None])
         self._record, self._deepest_drop = chain.log_density, 50.0 + 2 * layout.size
         self._modes: list[Mode] = []
+        self._ledges: list[Mode] = []  # The best places on climbs that reached no summit.
 
     def settle_counts(self) -> None:
         """Move the chain's ordered integers uphill, which a walk from far away would do slowly."""
@@ -72,26 +75,35 @@ class Search:
         with suppress(_OutOfCalls), np.errstate(all="ignore"):
             self._climb(self._origin[None].copy(), np.array([self._chain.log_density]))
             self._climb_from_elsewhere()
-        self._modes.sort(key=lambda mode: -mode.log_mass)
-        return [m for m in self._modes if m.log_mass > self._modes[0].log_mass - _NEGLIGIBLE]
+        modes = sorted([*self._modes, *self._ledges], key=lambda mode: -mode.log_mass)
+        modes = modes[:1] + [mode for mode in modes[1:] if mode in self._modes]
+        kept: list[Mode] = []
+        with suppress(_OutOfCalls):
+            for mode in modes:
+                if mode.log_mass > modes[0].log_mass - _NEGLIGIBLE:
+                    kept.append(mode)
+                    if any(self._share_a_ridge(mode, heavier) for heavier in kept[:-1]):
+                        kept.pop()
+        return kept
+
+    def _share_a_ridge(self, first: Mode, second: Mode) -> bool:
+        """Whether no valley lies between them, as when a climb stopped short."""
+        if (first.point != second.point)[self._integers].any():
+            return False
+        between = np.linspace(first.point, second.point, 7)[1:-1]
+        return bool(self._density(between).min() > min(first.height, second.height) - 0.5)
 
     def _climb_from_elsewhere(self) -> None:
         """Use few starts while the density looks simple, and more for each mode that turns up."""
         size, started = len(self._elements), 0
-        if not size:
-            return
-        extent = self._prior_extent()
-        small = size <= _LARGEST_SCAN
-        most = _STARTS_A_MODE if len(self._integers) else _MOST_STARTS if small else 6
-        rugged = small and (size <= 2 or self._is_rugged(self._modes[0], extent))
-        simple = small and not rugged
-        wanted = (8 if size <= 4 else 4) if simple else _STARTS_A_MODE if small else 2
-        while started < min(wanted, most):
-            count = min(wanted, most) - started
-            self._climb(
-                *self._starts(extent, started, count), like=self._modes[0] if simple else None
-            )
-            started, simple = started + count, False
+        extent, small = self._prior_extent(), size <= _LARGEST_SCAN
+        most = _STARTS_A_MODE if len(self._integers) else _MOST_STARTS if small else 4
+        first = self._modes[0] if self._modes else None
+        rugged = size <= 2 or (small and first is not None and self._is_rugged(first, extent))
+        wanted = _STARTS_A_MODE if rugged else 8 if size <= 4 else 4 if small else 2
+        while (count := min(wanted, most) - started) > 0:
+            self._climb(*self._starts(extent, started, count), None if rugged or started else first)
+            started += count
             if len(self._modes) > 1:
                 wanted = _STARTS_A_MODE * (len(self._modes) if rugged else self._count_rivals())
 
@@ -142,12 +154,15 @@ class Search:
     def _starts(self, extent: Floats, started: int, count: int) -> tuple[Floats, Floats]:
         """Pairs on opposite sides of the origin, some near it and some as far as the prior goes."""
         chain, pairs = self._chain, range(started // 2, (started + count) // 2)
-        radii = np.array([_RADII[pair % len(_RADII)] for pair in pairs]).repeat(2)[:, None]
+        radii, stretches = np.array([_REACHES[p % len(_REACHES)] for p in pairs]).repeat(2, 0).T
+        radii, stretches = radii[:, None], stretches[:, None] ** (len(self._elements) ** -0.5)
         shares = chain.rng.uniform(-1, 1, (len(pairs), 1, len(self._origin)))
-        shares = (shares * [[1], [-1]]).reshape(count, -1)
-        reach = np.where(shares < 0, *extent)
+        shares = (np.cbrt(shares) * [[1], [-1]]).reshape(count, -1)
+        reach = np.where(
+            stretches > 1, stretches * extent.max(axis=0), np.where(shares < 0, *extent)
+        )
         caps = radii * np.where(chain.layout.integers, np.maximum(self._widths, 1.0), 1.0)
-        flat = np.where(np.isfinite(caps), caps, 2 + abs(self._origin))
+        flat = np.where(np.isfinite(caps), caps, stretches * (2 + abs(self._origin)))
         offsets = shares * np.where(np.isfinite(reach), np.minimum(reach, caps), flat)
         points, heights = np.empty_like(offsets), np.full(count, -np.inf)
         for shrink in 0.5 ** np.arange(6):
@@ -167,37 +182,35 @@ class Search:
         try:
             ended = self._ascend(climbers, np.arange(len(points)))
         except _OutOfCalls:
-            if not self._modes:
-                self._modes.append(self._mode_of(climbers, 0))
+            self._ledges.append(self._mode_of(climbers, int(climbers.heights.argmax())))
             raise
         for climber in ended[np.argsort(-climbers.heights[ended])]:
             if not self._joins_known_mode(climbers, np.array([climber]))[0]:
                 self._survey(climbers, climber)
 
     def _ascend(self, climbers: Climbers, who: Integers) -> Integers:
-        """Climb, and return those who did not reach the slopes of a known mode."""
+        """Climb, and return those who reached neither a known mode's slopes nor a funnel."""
         size, ended = len(self._continuous), who
         best, last = np.full((2, len(climbers.points)), -np.inf)
-        saved = [a.copy() for a in (climbers.points, climbers.heights, climbers.bases)]
+        kept = deepcopy(climbers, {id(self): self})
         for _ in range(min(40 + 4 * size, 150) if size else 0):
             if not len(who):
-                return ended
-            before = climbers.points[who], climbers.heights[who]
+                break
+            points, heights = climbers.points[who], climbers.heights[who]
             going = climbers.advance(who)
-            mass = before[1] + climbers.log_volumes[who]
-            steady, last[who] = np.minimum(mass, last[who]), mass
-            gained = steady > best[who]
-            best[who[gained]] = steady[gained]
-            for store, now in zip(saved, (*before, climbers.bases[who]), strict=True):
-                store[who[gained]] = now[gained]
-            # Down a funnel's neck the density rises for ever, while the mass around it falls.
-            fallen = who[mass < best[who] - np.where(going, 60 + size, 8 + size / 4)]
-            climbers.points[fallen], climbers.heights[fallen], climbers.bases[fallen] = (
-                store[fallen] for store in saved
-            )
-            who = np.setdiff1d(who[going], fallen, assume_unique=True)
-            joined = self._joins_known_mode(climbers, who)
-            ended, who = np.setdiff1d(ended, who[joined], assume_unique=True), who[~joined]
+            mass = heights + climbers.log_volumes[who]
+            # One measurement of the volume can be far too large, but seldom two in a row.
+            steady = np.where(last[who] > -np.inf, np.minimum(mass, last[who]), mass - size)
+            gained, last[who] = steady > best[who], mass
+            improved = who[gained]
+            best[improved], kept.bases[improved] = steady[gained], climbers.bases[improved]
+            kept.points[improved], kept.heights[improved] = points[gained], heights[gained]
+            # Down a funnel's neck the density rises and rises, while the mass around it falls.
+            risen = heights > kept.heights[who] + 20 + 2 * size
+            fallen = mass < best[who] - np.where(going & ~risen, 60 + size, 6 + size / 4)
+            self._ledges += [self._mode_of(kept, climber) for climber in who[fallen]]
+            gone = fallen | (going & self._joins_known_mode(climbers, who))
+            ended, who = np.setdiff1d(ended, who[gone], assume_unique=True), who[going & ~gone]
         return ended
 
     def _joins_known_mode(self, climbers: Climbers, who: Integers) -> Flags:
@@ -223,6 +236,7 @@ class Search:
                 if settled:
                     break
                 if not len(self._ascend(climbers, who)):
+                    self._ledges.append(mode)
                     return
         except _OutOfCalls:
             self._modes.append(mode)

@@ -6,7 +6,7 @@ Moments would need far more independent draws than the covariance has entries.
 
 import numpy as np
 
-from pymc_mhext.arrays import Floats, Integers
+from pymc_mhext.arrays import Floats
 from pymc_mhext.chain import Chain
 from pymc_mhext.proposals.mixture import lower_root
 
@@ -14,10 +14,9 @@ _NUDGE = 0.02  # In standard deviations.
 _NUMBERS_AT_ONCE = 2**18
 
 
-def measure_slopes(chain: Chain, states: Floats, elements: Integers, root: Floats) -> Floats:
+def measure_slopes(chain: Chain, states: Floats, root: Floats) -> Floats:
     """At each state, the slope along each column of ``root``. A row has NaN if a probe failed."""
-    nudges = np.zeros((1 + len(elements), states.shape[1]))
-    nudges[1:, elements] = _NUDGE * root.T
+    nudges = np.vstack([np.zeros(len(root)), _NUDGE * root.T])
     heights = []
     for batch in np.array_split(
         states, min(len(states), 1 + len(states) * nudges.size // _NUMBERS_AT_ONCE)

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_mhext.adaptation.fit import defended
 from pymc_mhext.adaptation.learner import Learner
 from pymc_mhext.adaptation.repertoire import repertoire_tallies
 from pymc_mhext.adaptation.windows import History, Window, rehearse
@@ -102,13 +101,13 @@ def _pilot(chain: Chain) -> tuple[Floats, Callable[[Flags], tuple[float, int]]]:
     layout, cheap = chain.layout, not chain.target.calls_python
     learner = Learner(chain, 1000, None, 200_000 if cheap else 100 + 200 * layout.size)
     rehearse(chain, learner.tuner())
-    if learner.fit is None or learner.fit.means.shape[1] < layout.size:
+    if learner.fitter is None or learner.fitter.fit.means.shape[1] < layout.size:
         history = History(every=1)
         rehearse(chain, [Window(_POINTS if cheap else 1000, 1, history)])
         return history.states, lambda chosen: (np.log(chosen.sum()), int(chosen.argmax()))
 
     # Importance sampling sees a small mass with few calls: only chosen points are evaluated.
-    fit = defended(learner.fit)
+    fit = learner.fitter.proposal
     wide = blend((0.7, fit), (0.3, replace(fit, roots=fit.roots * (1 + 2 / np.sqrt(layout.size)))))
     move = independence_move(wide, np.arange(layout.size), layout.integers)
     points = np.tile(chain.current, (_POINTS, 1))

@@ -15,9 +15,9 @@ from pymc_mhext.stats import Kind
 from pymc_mhext.target import Layout
 from pymc_mhext.target.variables import count_categories, keeps_sum
 
-_BEST_WIDTH = 2.38  # In standard deviations, divided by the root of the dimension.
+BEST_WIDTH = 2.38  # In standard deviations, divided by the root of the dimension.
 _LONGEST_REHEARSAL = 300_000
-_NOISY_GOAL = 0.1
+NOISY_GOAL = 0.1
 _FEWEST_MOVES = 5
 _MOST_REDRAWN = 30  # Among more categories, a uniform draw is too seldom accepted.
 
@@ -97,7 +97,7 @@ class NormalSweep:
             return best_acceptance(len(self._continuous) if move in self._joint else 1)
         # Noise rejects even the smallest step, so steering would shrink the walk for ever. A low
         # goal finds the order of magnitude, and the spread of the states does the rest.
-        return 0.0 if move in self._joint else _NOISY_GOAL
+        return 0.0 if move in self._joint else NOISY_GOAL
 
     def _steer(self, window: Window, continuous: Sequence[Move]) -> Iterator[Window]:
         """Run a window while widths adapt. The continuous moves take turns to open a sweep."""
@@ -111,7 +111,7 @@ class NormalSweep:
         self._chain.update_moves()
 
     def _refit(self, states: Floats) -> None:
-        ideal = _BEST_WIDTH / np.sqrt(states.shape[1])
+        ideal = BEST_WIDTH / np.sqrt(states.shape[1])
         previous = self._root * self._joint[0].width / ideal
         if self._chain.noisy and np.count_nonzero(np.diff(states[:, 0])) < _FEWEST_MOVES:
             # One lucky estimate can hold a chain still at any width, so this proves little.

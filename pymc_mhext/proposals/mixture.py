@@ -12,8 +12,10 @@ from pymc_mhext.arrays import Flags, Floats, Integers
 from pymc_mhext.move import Move
 from pymc_mhext.native.routine import Pair, Rng, Routine, matrix, routine, uniform, vector
 from pymc_mhext.proposals.numerics import dot, helper, pick
-from pymc_mhext.proposals.warp import Warp, warp_element
+from pymc_mhext.proposals.warp import Warp, WarpArrays, find_warp, map_point
 from pymc_mhext.stats import Kind
+
+_NUDGE = 0.05  # In standard deviations, to linearise a warp.
 
 
 @dataclass(frozen=True)
@@ -61,12 +63,19 @@ class Mixture:
         offsets = np.sqrt(self.weights)[:, None] * (self.means - self.mean)
         return lower_root(np.vstack([self.within_root.T, offsets]))
 
+    @cached_property
+    def unwarped(self) -> "Mixture":
+        """About the same distribution, of the points themselves."""
+        return self.rewarped(Warp.identity(self.means.shape[1]))
+
     def rewarped(self, warp: Warp) -> "Mixture":
         """About the same distribution, under another warp."""
-        centres, old_slopes = self.warp.apply(self.means, inverse=True)
-        means, new_slopes = warp.apply(centres)
-        roots = np.exp(new_slopes - old_slopes)[:, :, None] * self.roots
-        return Mixture(self.weights, means, roots, self.dofs, warp)
+        count, size = self.means.shape
+        nudges = np.concatenate([np.zeros((count, 1, size)), _NUDGE * self.roots.mT], axis=1)
+        points = self.warp.apply((self.means[:, None] + nudges).reshape(-1, size), inverse=True)[0]
+        images = warp.apply(points)[0].reshape(count, -1, size)
+        roots = np.array([lower_root((rows[1:] - rows[0]) / _NUDGE) for rows in images])
+        return Mixture(self.weights, images[:, 0], roots, self.dofs, warp)
 
     def whiten(self, images: Floats) -> Floats:
         """Warped points as each component sees them, with a block of rows for each."""
@@ -79,9 +88,9 @@ class Mixture:
         return self.log_constants[:, None] - decay
 
     def logpdf(self, points: Floats) -> Floats:
-        images, log_slopes = self.warp.apply(points)
+        images, log_jacobians = self.warp.apply(points)
         terms = self.log_terms((self.whiten(images) ** 2).sum(axis=-1))
-        return np.logaddexp.reduce(terms) + log_slopes.sum(axis=1)
+        return np.logaddexp.reduce(terms) + log_jacobians
 
 
 def lower_root(directions: Floats) -> Floats:
@@ -114,19 +123,19 @@ def guided_walk(mixture: Mixture, elements: Integers, integers: Flags, width: fl
 
 
 def _bind(mixture: Mixture, elements: Integers, integers: Flags) -> Routine:
-    count, size = mixture.means.shape
+    (count, size), volume = mixture.means.shape, mixture.warp.log_volume
     arrays = [
         np.array([elements, integers[elements]], dtype=float),
         mixture.means,
         mixture.roots.reshape(-1, size),
         mixture.inverse_roots.reshape(-1, size),
-        np.array([mixture.log_constants, mixture.dofs, mixture.log_determinants]),
+        np.array([mixture.log_constants + volume, mixture.dofs, mixture.log_determinants - volume]),
         np.cumsum(mixture.weights),
         # The state is one of the last two points seen, so what is known about both is kept.
         np.full((2 * (2 + count), size), np.nan),  # Each point, its image, and that whitened.
         np.empty((2 * 3, count)),  # Distances, shares, and cumulative shares.
         np.empty(2 + 2 * size),  # The two log densities, and room to work.
-        np.array(mixture.warp),
+        *mixture.warp.arrays,
     ]
     return Routine(_propose, [np.ascontiguousarray(array) for array in arrays])
 
@@ -136,7 +145,7 @@ def _propose(x: Floats, y: Floats, context: int, rng: Rng, guided: int, width: f
     elements, integers = matrix(context, 0)[0], matrix(context, 0)[1]
     means, roots, inverses = matrix(context, 1), matrix(context, 2), matrix(context, 3)
     constants, points, by_component = matrix(context, 4), matrix(context, 6), matrix(context, 7)
-    (count, size), warp = means.shape, matrix(context, 9)
+    (count, size), warp = means.shape, find_warp(context, 9)
     logqs, state, noise = vector(context, 8), vector(context, 8)[2:], vector(context, 8)[2 + size :]
 
     # An integer stands for a point drawn uniformly from its cell, which makes rounding exact.
@@ -166,8 +175,9 @@ def _propose(x: Floats, y: Floats, context: int, rng: Rng, guided: int, width: f
         if guided:
             noise[i] += memory * here[2 + k, i]
     for i in range(size):
-        image = means[k, i] + dot(roots[k * size + i], noise, i + 1)
-        there[0, i] = warp_element(warp, i, image, True)[0]
+        there[1, i] = means[k, i] + dot(roots[k * size + i], noise, i + 1)
+    map_point(warp, there[1], there[0], True)
+    for i in range(size):
         y[int(elements[i])] = np.rint(there[0, i]) if integers[i] else there[0, i]
     logqs[new], log_slope = _logpdf(means, inverses, constants, warp, there, about_there)
     if not guided:
@@ -189,14 +199,16 @@ def _propose(x: Floats, y: Floats, context: int, rng: Rng, guided: int, width: f
 
 @helper
 def _logpdf(
-    means: Floats, inverses: Floats, constants: Floats, warp: Floats, rows: Floats, about: Floats
+    means: Floats,
+    inverses: Floats,
+    constants: Floats,
+    warp: WarpArrays,
+    rows: Floats,
+    about: Floats,
 ) -> Pair:
     """The log density at ``rows[0]``, and the warp's part in it. Fills ``rows`` and ``about``."""
     count, size = means.shape
-    largest, total, log_slope = -np.inf, 0.0, 0.0
-    for i in range(size):
-        rows[1, i], term = warp_element(warp, i, rows[0, i], False)
-        log_slope += term
+    largest, total, log_slope = -np.inf, 0.0, map_point(warp, rows[0], rows[1], False)
     for k in range(count):
         white, dof = rows[2 + k], constants[1, k]
         for i in range(size):

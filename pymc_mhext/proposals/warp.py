@@ -1,63 +1,137 @@
-"""Bending the tails of single coordinates, so that a mixture can fit what is left.
+"""An invertible map that straightens a posterior, so that a small mixture can fit what is left.
 
-PyMC's log and logit transforms give many variables one exponential tail. A multivariate Student-t
-can cover that only by being too wide in every direction.
+Element by element, it subtracts a polynomial in earlier elements, which unbends a ridge; divides by
+the exponential of another, which closes a funnel; and raises each tail to a power. That last step
+is for PyMC's log and logit transforms, which give many variables one exponential tail.
 """
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
+from numba import njit
 
-from pymc_mhext.arrays import Floats
-from pymc_mhext.native.routine import Pair
+from pymc_mhext.arrays import Flags, Floats, Integers
+from pymc_mhext.native.routine import Pair, Rng, Routine, integer_table, matrix, routine
 from pymc_mhext.proposals.numerics import helper
 
+type WarpArrays = tuple[Floats, Integers, Integers, Floats]
 
-class Warp(NamedTuple):
-    """For each coordinate, a power law on either side of a centre, where its slope is one.
+CLIP = 6.0  # Polynomials see each element only this many standard deviations out.
+_LOG_STRAIGHT = math.log1p(10.0)
+_UNUSED_RNG = np.random.default_rng(0)
 
-    A power of one changes nothing, and one half makes an exponential tail normal.
+
+@dataclass(frozen=True)
+class Warp:
+    """The map. A polynomial's term is a coefficient times three factors.
+
+    A factor is an index into a list of the standardised elements, the same clipped, and a one.
     """
 
-    centres: Floats
-    scales: Floats
-    lower_powers: Floats
-    upper_powers: Floats
+    numbers: Floats  # Rows: each element's centre, scale, lower power and upper power.
+    order: Integers  # Rows: an element, where its shift's terms end, and where its scale's do.
+    factors: Integers = field(default_factory=lambda: np.zeros((0, 3), dtype=np.int64))
+    coefficients: Floats = field(default_factory=lambda: np.zeros(0))
+
+    @classmethod
+    def standardising(cls, centres: Floats, scales: Floats) -> "Warp":
+        """A map that is linear in each element."""
+        order = np.zeros((len(centres), 3), dtype=np.int64)
+        order[:, 0] = range(len(centres))
+        return cls(np.vstack([centres, scales, np.ones((2, len(centres)))]), order)
 
     @classmethod
     def identity(cls, size: int) -> "Warp":
-        return cls(np.zeros(size), *np.ones((3, size)))
+        return cls.standardising(np.zeros(size), np.ones(size))
+
+    @cached_property
+    def arrays(self) -> list[np.ndarray]:
+        """The arguments of ``map_point``."""
+        work = np.ones((2, max(2 * len(self.order) + 1, len(self.coefficients))))
+        work[1, : len(self.coefficients)] = self.coefficients
+        return [self.numbers, self.order, self.factors, work]
+
+    @cached_property
+    def log_volume(self) -> float:
+        """The constant that ``map_point`` leaves out of the log Jacobian."""
+        return -float(np.log(self.numbers[1]).sum())
+
+    @property
+    def shaping(self) -> Flags:
+        """Which elements shape the others, or have a heavy tail."""
+        size = len(self.order)
+        return np.isin(size + np.arange(size), self.factors) | (self.numbers[2:] < 0.6).any(axis=0)
 
     def apply(self, points: Floats, inverse: bool = False) -> tuple[Floats, Floats]:
-        """The images of the rows, and the log slope of each element."""
-        images, log_slopes = points.copy(), np.zeros_like(points)
-        for i in np.flatnonzero((self.lower_powers != 1) | (self.upper_powers != 1)):
-            offsets = (points[:, i] - self.centres[i]) / self.scales[i]
-            powers = np.where(offsets < 0, self.lower_powers[i], self.upper_powers[i])
-            bent, log_slopes[:, i] = bend(abs(offsets), powers, inverse)
-            images[:, i] = self.centres[i] + self.scales[i] * np.copysign(bent, offsets)
-        return images, log_slopes
+        """Map each row. Also return the log Jacobian of the forward map there."""
+        results = np.empty(points.shape)
+        bound = Routine(_map_row, [*self.arrays, np.array([[inverse]], dtype=np.int64)])
+        pairs = bound.over_rows(np.ascontiguousarray(points), results, _UNUSED_RNG)
+        return results, pairs[:, 0] + self.log_volume
 
 
 def bend(distance: Floats, power: Floats, inverse: bool) -> tuple[Floats, Floats]:
-    """((1 + distance)**power - 1) / power or its inverse, and the log slope of the former."""
+    """((1 + distance)**power - 1) / power or its inverse, and the log slope of the former.
+
+    Far out it continues as a straight line, or a heavy-tailed draw would map to absurd values.
+    """
     if inverse:
-        log_base = np.log1p(power * distance) / power
-        return np.expm1(log_base), (power - 1) * log_base
-    log_base = np.log1p(distance)
-    return np.expm1(power * log_base) / power, (power - 1) * log_base
+        log_base = np.minimum(np.log1p(power * distance) / power, _LOG_STRAIGHT)
+    else:
+        log_base = np.minimum(np.log1p(distance), _LOG_STRAIGHT)
+    near, image, log_slope = (
+        np.expm1(log_base),
+        np.expm1(power * log_base) / power,
+        (power - 1) * log_base,
+    )
+    if inverse:
+        return near + (distance - image) * np.exp(-log_slope), log_slope
+    return image + (distance - near) * np.exp(log_slope), log_slope
 
 
-_compiled_bend = helper(bend)
+_bend = helper(bend)
+
+
+@njit(inline="always")
+def find_warp(context: int, first: int) -> WarpArrays:
+    """``Warp.arrays``, which begin at this place among a routine's."""
+    order, factors = integer_table(context, first + 1), integer_table(context, first + 2)
+    return matrix(context, first), order, factors, matrix(context, first + 3)
 
 
 @helper
-def warp_element(warp: Floats, i: int, value: float, inverse: bool) -> Pair:
-    """``Warp.apply`` for one number, with the warp as a matrix."""
-    offset = (value - warp[0, i]) / warp[1, i]
-    power = warp[2, i] if offset < 0 else warp[3, i]
-    if power == 1:
-        return value, 0.0
-    bent, log_slope = _compiled_bend(abs(offset), power, inverse)
-    return warp[0, i] + warp[1, i] * math.copysign(bent, offset), log_slope
+def map_point(warp: WarpArrays, source: Floats, result: Floats, inverse: bool) -> float:
+    """Fill ``result``, and return the forward log Jacobian, less ``Warp.log_volume``."""
+    numbers, order, factors, work = warp
+    values, size, term, log_jacobian = work[0], len(order), 0, 0.0
+    for row in range(size):
+        i, shift, log_scale = order[row, 0], 0.0, 0.0
+        while term < order[row, 2]:
+            product = values[factors[term, 0]] * values[factors[term, 1]] * values[factors[term, 2]]
+            if term < order[row, 1]:
+                shift += work[1, term] * product
+            else:
+                log_scale += work[1, term] * product
+            term += 1
+        scale = math.exp(log_scale) if log_scale else 1.0
+        value = source[i]
+        if not inverse:
+            values[i] = (value - numbers[0, i]) / numbers[1, i]
+            value = (values[i] - shift) / scale
+        power = numbers[2, i] if value < 0 else numbers[3, i]
+        if power != 1:
+            bent, log_slope = _bend(abs(value), power, inverse)
+            value, log_jacobian = math.copysign(bent, value), log_jacobian + log_slope
+        if inverse:
+            values[i] = shift + scale * value
+            value = numbers[0, i] + numbers[1, i] * values[i]
+        result[i], values[size + i] = value, min(max(values[i], -CLIP), CLIP)
+        log_jacobian -= log_scale
+    return log_jacobian
+
+
+@routine
+def _map_row(x: Floats, y: Floats, context: int, rng: Rng, index: int, width: float) -> Pair:
+    return map_point(find_warp(context, 0), x, y, integer_table(context, 4)[0, 0] != 0), 0.0

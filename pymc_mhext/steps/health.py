@@ -10,17 +10,12 @@ from pymc_mhext.advice import tails_too_light, width_factor
 from pymc_mhext.arrays import Floats
 from pymc_mhext.chain import Chain
 from pymc_mhext.kernel import Counter
-from pymc_mhext.stats import Evidence, Kind
-from pymc_mhext.target.variables import prior_normalisation
+from pymc_mhext.stats import Kind
+from pymc_mhext.target.propriety import IMPROPER, has_run_away
 
 _FEWEST_PROPOSALS = 100
 _HARDLY = 0.02
-_RUNAWAY = 1e12
 _MANY_STEPS = 8
-IMPROPER = (
-    "The posterior may be improper: the density does not fall off in some direction. Give the "
-    "flat variables proper priors."
-)
 _tuned_states: WeakKeyDictionary[Chain, Floats] = WeakKeyDictionary()
 
 
@@ -58,8 +53,7 @@ def _problems(chain: Chain, tuning: Tuning | None, weights: list[Floats]) -> Ite
         )
     if tuning is not None and tuning.doubt:
         yield tuning.doubt
-    far = abs(chain.current[: layout.size]).max() > _RUNAWAY
-    if far and prior_normalisation(layout.model) == Evidence.IMPROPER_PRIOR:
+    if has_run_away(layout, chain.current):
         yield IMPROPER
     elif tuning is not None and (slow := _poor_acceptance(chain)):
         yield slow

@@ -1,0 +1,90 @@
+"""The mixture that ``AdaptiveMH`` proposes from, and the evidence on which it is refitted."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from pymc_mhext.adaptation.fit import Sample, defended, pool, refit, single_component
+from pymc_mhext.adaptation.search import Mode
+from pymc_mhext.adaptation.slopes import match_slopes, measure_slopes
+from pymc_mhext.arrays import Floats, Integers
+from pymc_mhext.chain import Chain
+from pymc_mhext.proposals.mixture import Mixture, blend
+
+_ROUNDS_KEPT = 4
+_FADING = 0.8  # Early rounds may have missed part of the posterior.
+
+
+class Fitter:
+    """A fit over some of a chain's elements, which improves as samples arrive."""
+
+    def __init__(
+        self, chain: Chain, elements: Integers, first: Mixture, modes: bool = False
+    ) -> None:
+        self._chain, self._elements = chain, elements
+        self._modes = first if modes else None
+        self._samples: list[Sample] = []
+        self._use(first)
+
+    @classmethod
+    def from_modes(cls, chain: Chain, elements: Integers, modes: list[Mode]) -> "Fitter":
+        """Begin with a component at each mode."""
+        # Flattened weights give a light mode enough candidates to measure its mass.
+        weights = np.exp([(mode.log_mass - modes[0].log_mass) / 3 for mode in modes])
+        parts = [single_component(mode.point[elements], mode.root) for mode in modes]
+        return cls(chain, elements, blend(*zip(weights, parts, strict=True)), len(modes) > 1)
+
+    def improve(self, sample: Sample, states: Floats, acceptance: float, calls: float) -> None:
+        """Refit to a new sample and the last few. A poor fit may spend ``calls`` on slopes."""
+        chain = self._chain
+        integers = chain.layout.integers[self._elements]
+        if integers.any():
+            # The proposal rounds its draws, so an integer stands for its whole cell.
+            cells = integers * chain.rng.uniform(-0.5, 0.5, sample.points.shape)
+            sample = replace(sample, points=sample.points + cells, heights=None)
+        if chain.noisy:
+            sample = replace(sample, heights=None)
+        earlier = [replace(past, size=_FADING * past.size) for past in self._samples]
+        self._samples = [*earlier, sample][-_ROUNDS_KEPT:]
+        pooled, size = pool(self._samples, chain.rng), len(self._elements)
+        scarce = pooled.size < 0.6 * size * (size + 3)
+        smooth = chain.layout.covers_model and not (chain.noisy or chain.layout.integers.any())
+        # A sample can be degenerate, as from a chain that is stuck. The old fit is then the best.
+        with suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
+            fit = (
+                self._from_slopes(states, calls)
+                if scarce and smooth and acceptance < 0.3
+                else self.fit
+            )
+            warps = (
+                [True] if self._modes is None else [False, True] if acceptance < 0.8 else [False]
+            )
+            fit, score = max((refit(fit, pooled, warp) for warp in warps), key=lambda pair: pair[1])
+            if np.isfinite(score) and np.isfinite(fit.unwarped.log_determinants).all():
+                self._use(fit)
+
+    def _use(self, fit: Mixture) -> None:
+        self.fit, self.proposal = fit, defended(fit, self._modes)
+
+    def _from_slopes(self, states: Floats, calls: float) -> Mixture:
+        """Refit the component that the states lie in."""
+        size = len(self._elements)
+        count, fit = 2 * size + 20, self.fit.unwarped
+        if count * (size + 1) > calls:
+            return self.fit
+        states = states[np.linspace(len(states) // 4, len(states) - 1, count).astype(int)]
+        nearest = fit.log_terms((fit.whiten(states) ** 2).sum(axis=-1)).argmax(axis=0)
+        k = np.bincount(nearest).argmax()
+        if self._modes is not None and (nearest == k).mean() < 0.9:
+            return self.fit
+        slopes = measure_slopes(self._chain, states, fit.roots[k])
+        usable = np.isfinite(slopes).all(axis=1)
+        if usable.mean() < 0.9:  # Slopes say nothing of a wall.
+            return self.fit
+        mean, root = match_slopes(states[usable], slopes[usable], fit.roots[k])
+        if self._modes is None:
+            return single_component(mean, root)
+        means, roots = fit.means.copy(), fit.roots.copy()
+        means[k], roots[k] = mean, root
+        return replace(fit, means=means, roots=roots)

@@ -1,0 +1,164 @@
+"""Choosing the warp that makes a weighted sample, worth ``size`` draws, most nearly normal."""
+
+from dataclasses import replace
+from itertools import combinations_with_replacement
+
+import numpy as np
+from scipy.linalg.lapack import dpotrf, dtrtrs
+
+from pymc_mhext.arrays import Floats
+from pymc_mhext.proposals.warp import CLIP, Warp, bend
+
+_POWERS = np.array([0.05, 0.25, 0.4, 0.55, 0.7, 0.85, 1.0, 1.2, 1.45])
+_PLAIN = 6  # Where the power is one.
+_MOST_BENT = 24
+_MOST_LEADS = 3
+_MOST_SHEARED = 32
+_ROBUST_DOF = 10.0
+
+type Term = tuple[int, int, int]
+
+
+def fit_warp(points: Floats, weights: Floats, size: float) -> Warp:
+    """Each part of the warp is used only where it stands out from sampling noise."""
+    centres = weights @ points
+    scales = np.sqrt(np.pi / 2) * weights @ abs(points - centres) + 1e-300
+    warp, standard = Warp.standardising(centres, scales), (points - centres) / scales
+    if 1 < len(centres) <= _MOST_SHEARED and size > 10 * len(centres):
+        if leads := _find_leads(standard, weights, size):
+            warp = _shear(warp, standard, weights, size, leads)
+            standard = warp.apply(points)[0]
+    return replace(warp, numbers=np.vstack([centres, scales, _powers(standard, weights, size)]))
+
+
+def _find_leads(standard: Floats, weights: Floats, size: float) -> list[int]:
+    """The few elements on which the shape of the rest depends, going by third moments."""
+    count = standard.shape[1]
+    root = np.linalg.cholesky((standard.T * weights) @ standard + 1e-12 * np.eye(count))
+    white = standard @ np.linalg.inv(root).T
+    white /= np.sqrt(1 + (white**2).sum(axis=1, keepdims=True) / (8 * count + 16))
+    white -= weights @ white
+    weighted = white.T * weights
+    moments = np.array([(weighted * column) @ white for column in white.T])
+    leads: list[int] = []
+    noise, directions = count * (count + 1) / size, root.copy()
+    for _ in range(min(_MOST_LEADS, count - 1)):
+        units = directions / (np.linalg.norm(directions, axis=1, keepdims=True) + 1e-9)
+        slices = np.tensordot(units, moments, 1)
+        own_skews = np.einsum("aij,ai,aj->a", slices, units, units)
+        strengths = (slices**2).sum(axis=(1, 2)) - own_skews**2
+        strengths[leads] = 0
+        lead = int(strengths.argmax())
+        if strengths[lead] < noise * (1 + 6 / count) + 0.06:
+            break
+        leads.append(lead)
+        across = np.eye(count) - np.outer(units[lead], units[lead])
+        moments = across @ np.tensordot(across, moments, 1) @ across
+        directions = directions @ across
+    return leads
+
+
+def _shear(warp: Warp, standard: Floats, weights: Floats, size: float, leads: list[int]) -> Warp:
+    """Regress each element, and its log scale, on the leads and the elements before it."""
+    count, one = standard.shape[1], 2 * standard.shape[1]
+    values = np.vstack([standard.T, np.clip(standard.T, -CLIP, CLIP), np.ones(len(weights))])
+    elements = [*leads, *(i for i in range(count) if i not in leads)]
+    order, factors, coefficients = [(leads[0], 0, 0)], [], []
+    for position, element in enumerate(elements[1:], 1):
+        earlier, clipped = elements[:position], [count + lead for lead in leads[:position]]
+        groups: list[list[Term]] = [
+            [(one, one, one), *((i, one, one) for i in earlier)],
+            [(a, b, one) for a, b in combinations_with_replacement(clipped, 2)],
+            [(i, a, one) for i in earlier[len(leads) :] for a in clipped if count <= 20],
+            list(combinations_with_replacement(clipped, 3)),
+        ]
+        ends = []
+        terms = (
+            [term for group in groups for term in group],
+            [(a, one, one) for a in (one, *clipped)],
+        )
+        features = (values[np.array(part)].prod(axis=1) for part in terms)
+        fitted = _regress(values[element], *features, weights, size, [len(g) for g in groups])
+        for part, found in zip(terms, fitted, strict=True):
+            factors += [term for term, value in zip(part, found, strict=True) if value]
+            coefficients += [value for value in found if value]
+            ends.append(len(factors))
+        order.append((element, ends[0], ends[1]))
+    return Warp(warp.numbers, np.array(order), np.array(factors), np.array(coefficients))
+
+
+def _regress(
+    target: Floats, shifts: Floats, scales: Floats, weights: Floats, size: float, groups: list[int]
+) -> tuple[Floats, Floats]:
+    """Coefficients for the mean and the log scale of a Student-t, by reweighted least squares."""
+    spread, pulls = np.zeros(len(scales)), weights
+    information = 2 * (scales * weights) @ scales.T
+    for iteration in range(3):
+        weighted = shifts * pulls
+        # The first pass has no scale to judge noise by, so it fits the linear terms alone.
+        used = groups if iteration else groups[:1]
+        centre = _shrunk_solution(
+            weighted @ shifts.T, weighted @ target, used, size if iteration else 1e12
+        )
+        squares = (target - centre @ shifts) ** 2
+        if not iteration:
+            spread[0] = weights @ np.log(squares + 1e-300) / 2 + 0.6
+        for step in range(4):
+            precisions = np.exp(-2 * np.clip(spread @ scales, -100, 100))
+            precisions *= (_ROBUST_DOF + 1) / (_ROBUST_DOF + squares * precisions)
+            if step < 3:
+                pull = information @ spread + (scales * weights) @ (squares * precisions - 1) * 1.3
+                spread = _shrunk_solution(information, pull, [1, len(scales) - 1], size)
+        pulls = weights * precisions
+    return centre, spread
+
+
+def _shrunk_solution(gram: Floats, moments: Floats, groups: list[int], size: float) -> Floats:
+    """Solve the normal equations, keeping of each group of terms only what stands out from noise."""
+    root = dpotrf(gram + np.diag(1e-10 * np.diag(gram) + 1e-300), lower=1)[0]
+    effects = dtrtrs(root, moments, lower=1)[0]
+    *parts, unused = np.split(effects, np.cumsum(groups))
+    unused[:] = 0
+    for part in filter(len, parts):
+        # Noise in a coefficient does the most harm beyond the sample, so be slow to keep one.
+        strengths = part**2 * size / 1.5 + 1e-300
+        together = strengths.mean() > 1 + 3.5 / np.sqrt(len(part))
+        kept = np.where(strengths > 9, 1 - 1 / strengths, together * (1 - 1 / strengths.mean()))
+        part *= kept
+    return dtrtrs(root, effects, lower=1, trans=1)[0]
+
+
+def _powers(standard: Floats, weights: Floats, size: float) -> Floats:
+    """Each element's lower and upper power.
+
+    Each is judged given the other elements, since bending one alone would bend a straight ridge.
+    """
+    roots, powers = np.sqrt(weights)[:, None], np.ones((2, standard.shape[1]))
+    centred = standard - weights @ standard
+    columns, squares = roots * centred, centred**2
+    variances = weights @ squares + 1e-300
+    skews = weights @ (squares * centred) / variances**1.5
+    tails = np.maximum(weights @ squares**2 / variances**2 - 3, 0)
+    surprise = size * (skews**2 / 6 + tails**2 / 24)
+    threshold = 4 + 2 * np.log(len(surprise))
+    for i in np.argsort(-surprise)[: min(_MOST_BENT, np.count_nonzero(surprise > threshold))]:
+        bent, log_slopes = bend(abs(standard[:, i, None]), _POWERS, inverse=False)
+        sides = np.stack([standard[:, i] < 0, standard[:, i] >= 0], axis=1)
+        # A candidate is one lower half plus one upper half, so a few products score them all.
+        halves = ((sides * [-1, 1])[:, :, None] * bent[:, None]).reshape(len(weights), -1)
+        halves = roots * (halves - weights @ halves)
+        others = np.delete(columns, i, axis=1)
+        shared = others.T @ halves
+        gram = others.T @ others + 1e-12 * np.eye(others.shape[1])
+        left = halves.T @ halves - shared.T @ np.linalg.solve(gram, shared)
+        lower, upper = np.diag(left).reshape(2, -1)
+        residuals = lower[:, None] + upper + 2 * left[: len(_POWERS), len(_POWERS) :]
+        gains = np.add.outer(*(sides.T * weights) @ log_slopes)
+        # A tail that is wrongly made light traps the chain, so lightness needs more evidence.
+        doubt = (0.5 * (_POWERS != 1) + 3 * (_POWERS > 1)) / size
+        scores = gains - np.log(np.maximum(residuals, 1e-12)) / 2 - np.add.outer(doubt, doubt)
+        low, high = np.unravel_index(scores.argmax(), scores.shape)
+        if scores[low, high] > scores[_PLAIN, _PLAIN] + 1 / size + 0.002:
+            powers[:, i] = _POWERS[low], _POWERS[high]
+            columns[:, i] = halves[:, low] + halves[:, len(_POWERS) + high]
+    return powers
