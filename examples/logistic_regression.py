@@ -104,7 +104,8 @@ def plot_posterior_and_curves(idata: xr.DataTree, mass: xr.DataArray) -> plt.Fig
     fit.legend(
         [data, Line2D([], [], color=bundle[0].get_color(), alpha=0.5), mean, band[0]],
         ["data", "one curve per draw", "posterior mean", "95% interval"],
-        loc="upper left",
+        loc="lower right",
+        bbox_to_anchor=(1, 0.12),
         frameon=False,
     )
     fit.set(xlabel="$x$", ylabel=r"$P(y = 1 \mid x)$", xlim=(-3, 3), title="Predictive curves")

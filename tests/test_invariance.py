@@ -75,6 +75,11 @@ STEPS = {
         RandomWalkMH,
         {"proposal": lambda a, b: (z := pm.Normal.dist(a / 2, 1), pm.Normal.dist(z, 0.6))},
     ),
+    "pair, one distribution for both": (
+        pair,
+        RandomWalkMH,
+        {"proposal": lambda a, b: pm.Normal.dist(pt.stack([a, b]) / 2, 0.7)},
+    ),
     "pair, hand-written for both": (pair, RandomWalkMH, {"proposal": SHRINK}),
     "pair, dict": (pair, RandomWalkMH, {"proposal": {"b": SHRINK, "a": SHRINK}}),
     "pair, multivariate": (pair, IndependentMH, {"proposal": stats.multivariate_t([0, 0], df=4)}),

@@ -98,6 +98,12 @@ WALKS = {
         lambda y, x: logpdf(y, x, 1 + x**2),
         lambda y, x: -(((y - x) / (1 + x**2)) ** 2) / 2,
     ),
+    "sometimes staying put": (
+        normal,
+        lambda rng, x: x if rng.random() < 0.3 else rng.normal(x, 1),
+        lambda y, x: math.log(0.3) if y == x else math.log(0.7) + logpdf(y, x, 1),
+        lambda y, x: logpdf(y, x, 2),
+    ),
     "Dirichlet's normaliser dropped": (
         simplex,
         lambda rng, w: rng.dirichlet(20 * w + 1),
@@ -135,6 +141,12 @@ INDEPENDENT = {
         lambda rng: rng.lognormal(0, 0.3),
         lambda x: logpdf(math.log(x), 0, 0.3) - math.log(x),
         lambda x: logpdf(math.log(x), 0, 0.3),
+    ),
+    "most draws out of bounds": (
+        gamma,
+        lambda rng: rng.normal(-2, 1),
+        lambda x: logpdf(x, -2, 1),
+        lambda x: logpdf(x, -2, 1.3),
     ),
     "rate as scale": (gamma, lambda rng: rng.exponential(2), lambda x: -x / 2, lambda x: -2 * x),
     "heavy tails": (

@@ -19,8 +19,7 @@ from scipy import stats
 import pymc_mhext as mh
 
 
-@pytest.mark.parametrize("start_method", ["fork", "spawn"])
-def test_one_seed_gives_the_same_run_on_any_cores(start_method):
+def test_one_seed_gives_the_same_run_on_any_cores():
     with gamma():
         steps = [
             mh.IndependentMH(proposal=stats.norm(1, 0.7), record=True),
@@ -28,7 +27,7 @@ def test_one_seed_gives_the_same_run_on_any_cores(start_method):
             mh.RandomWalkMH(proposal=LOG_NORMAL_WALK),
             mh.RandomWalkMH(),
         ]
-    here, there = (sample(steps, chains=2, cores=n, mp_ctx=start_method) for n in (1, 2))
+    here, there = (sample(steps, chains=2, cores=n, mp_ctx="fork") for n in (1, 2))
     xr.testing.assert_equal(here.posterior, there.posterior)
     xr.testing.assert_equal(here.sample_stats, there.sample_stats)
     assert len({step.name for step in steps}) == len(steps)

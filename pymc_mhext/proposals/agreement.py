@@ -16,6 +16,7 @@ from pymc_mhext.proposals.trial import Trial
 _FIRST_ROUND = 3000  # Draws, over all the states that are tried.
 _ROUND_NUMBERS = 2**21  # A large model gets fewer draws, to bound the memory.
 _ROUNDS = 5  # Each doubles the draws so far.
+_MOST_TOP_UPS = 20
 _LARGEST_FIT = 60
 _FREQUENT = 0.05
 
@@ -65,6 +66,8 @@ def _density_tests(trials: Sequence[Trial]) -> Callable[[int], Evidence]:
             f"{f', {trial.where}' if trial and len(trials) > 1 else ''}. Look for a variance given "
             "as a standard deviation, a missing Jacobian such as 1/x, or a logpdf that is not -inf "
             "where sample cannot go."
+            + " A walk that is symmetric=True needs no logpdf."
+            * (len(trials) > 1)
         )
 
     def unequal(first: Trial, second: Trial) -> Callable[[], str]:
@@ -75,8 +78,8 @@ def _density_tests(trials: Sequence[Trial]) -> Callable[[int], Evidence]:
         )
 
     def gather(size: int) -> Evidence:
-        draws = [_Draws(t, values := t.sample(size), t.logpdf(values, own=True)) for t in trials]
-        changes = [_changes_under_metropolis(*each) for each in draws]
+        draws = [_draw(trial, size) for trial in trials]
+        changes = [_changes_under_metropolis(*_topped_up(each)) for each in draws]
         yield from zip(changes, map(misfit, trials), strict=True)
         if len(trials) > 1:
             yield np.vstack(changes), misfit(None)
@@ -87,9 +90,23 @@ def _density_tests(trials: Sequence[Trial]) -> Callable[[int], Evidence]:
     return gather
 
 
+def _draw(trial: Trial, size: int) -> _Draws:
+    values = trial.sample(size)
+    return _Draws(trial, values, trial.logpdf(values, own=True))
+
+
+def _topped_up(draws: _Draws) -> _Draws:
+    """The draws inside the support, with more where most fell outside, as with many bounds."""
+    trial, size = draws.trial, len(draws.logq)
+    share = np.mean(trial.inside(trial.pilot))
+    extra = int(0.5 / max(share, 0.5 / _MOST_TOP_UPS))
+    parts = [draws, *(_draw(trial, size) for _ in range(extra))]
+    values = np.vstack([part.values[part.logq > -np.inf] for part in parts])
+    return _Draws(trial, values, np.hstack([part.logq[part.logq > -np.inf] for part in parts]))
+
+
 def _changes_under_metropolis(trial: Trial, draws: Floats, logq: Floats) -> Floats:
     """Metropolis steps on the claimed density leave the draws' distribution alone, if it fits."""
-    draws, logq = draws[logq > -np.inf], logq[logq > -np.inf]
     after, logq_after = draws.copy(), logq.copy()
     for propose in (_redraw, _shift, _redraw):  # A palindrome, so the whole is reversible.
         moved, log_hastings = propose(trial, after)

@@ -59,6 +59,8 @@ class Trial:
     def logpdf(self, draws: Floats, own: bool = False) -> Floats:
         """The claimed log density of each row. ``own`` says that the proposal drew them."""
         logq, inside = np.full(len(draws), -np.inf), self.inside(draws)
+        if not self.integers.all():  # Staying put is harmless, whatever chance it is said to have.
+            inside &= (draws != self.current).any(axis=1)
         logq[inside] = self._claimed(draws[inside], own)
         return np.where(np.isfinite(logq), logq, -np.inf)
 
