@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -26,8 +27,10 @@ class _Pickler(cloudpickle.Pickler):
 
 def portable(error: Exception, dump: Callable[[Any], bytes]) -> Exception:
     """The error if it would survive a trip to another process, or else one that repeats it."""
+    note = "In a worker:\n" + "".join(traceback.format_exception(error))
     try:
         pickle.loads(dump(error))
     except Exception:
-        return RuntimeError(f"{type(error).__name__}: {error}")
+        error = RuntimeError(f"{type(error).__name__}: {error}")
+    error.add_note(note)
     return error

@@ -45,7 +45,8 @@ class Likelihood:
     def __call__(self, x):
         with self._count.get_lock():
             self._count.value = count = self._count.value + 1
-        time.sleep(self.seconds)
+        if self.seconds:
+            time.sleep(self.seconds)
         extra = self.hook(count, x) if self.hook else None
         return np.array(-((x - self.datum) ** 2).sum() / 2 + (extra or 0.0))
 

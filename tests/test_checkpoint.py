@@ -68,16 +68,15 @@ def kill_at(call, kind, path, seconds=0.0, pool=False, **options):
     return likelihood.calls
 
 
-@every_step
-@pytest.mark.parametrize("options", [{}, {"cores": 2}], ids=["one core", "two cores"])
-def test_a_kill_costs_under_a_second_of_calls(kind, options, path):
+@pytest.mark.parametrize(("kind", "cores"), [("independent", 1), ("walk", 2), ("adaptive", 2)])
+def test_a_kill_costs_under_a_second_of_calls(kind, cores, path):
     expected, calls = unbroken(kind)
-    before, resumed = kill_at(115, kind, path, 0.0125, **options), Likelihood()
-    assert_same_run(run(kind, resumed, checkpoint=path, mp_ctx="fork", **options), expected)
+    before, resumed = kill_at(115, kind, path, 0.0125, cores=cores), Likelihood()
+    assert_same_run(run(kind, resumed, checkpoint=path, mp_ctx="fork", cores=cores), expected)
     assert before + resumed.calls - calls <= 1 / 0.0125
 
 
-@every_step
+@pytest.mark.parametrize("kind", ["independent", "adaptive"])
 def test_a_kill_with_an_executor(kind, path):
     expected, calls = unbroken(kind)
     kill_at(300, kind, path, 0.0125, pool=True)

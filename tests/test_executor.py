@@ -182,7 +182,7 @@ def test_a_noisy_likelihood_stays_exact(kind, threads):
         spread = 1.2 if x[0] > 0.5 else 0.2
         return np.random.default_rng([7, count]).normal(-(spread**2) / 2, spread)
 
-    idata = run(kind, Likelihood(hook=noise), executor=threads, tune=200, draws=700)
+    idata = run(kind, Likelihood(hook=noise), executor=threads, tune=200, draws=1000, chains=1)
     assert_moments(idata.posterior["x"], 0.5, 0.5**0.5)
 
 

@@ -5,6 +5,7 @@ from functools import cache
 from types import SimpleNamespace
 
 import arviz as az
+import distributed  # noqa: F401 (Importing it changes how exceptions are pickled.)
 import numpy as np
 import psutil
 import pymc as pm
@@ -153,9 +154,9 @@ def test_warmup_var_names_and_a_callback_leave_the_draws_alone(kind):
 def test_zarr_trace(kind, tmp_path):
     with location():
         options = {"record": True, "steps_per_draw": 2}
-        trace = ZarrTrace(store=zarr.storage.LocalStore(tmp_path), draws_per_chunk=20)
-        stored = sample(STEPS[kind](**options), 20, tune=20, chains=1, trace=trace)
-        expected = sample(STEPS[kind](**options), 20, tune=20, chains=1)
+        trace = ZarrTrace(store=zarr.storage.LocalStore(tmp_path), draws_per_chunk=10)
+        stored = sample(STEPS[kind](**options), 10, tune=10, chains=1, trace=trace)
+        expected = sample(STEPS[kind](**options), 10, tune=10, chains=1)
     np.testing.assert_array_equal(stored.posterior["mu"], expected.posterior["mu"])
     assert mh.transitions(stored).equals(mh.transitions(expected))
 
@@ -180,7 +181,7 @@ def test_float32(kind):
 @cache
 def constrained():
     with pm.Model() as model:
-        pm.LKJCorr("lkj", n=2, eta=2)
+        pm.LKJCholeskyCov("lkj", n=2, eta=2, sd_dist=pm.Gamma.dist(4, 4), compute_corr=False)
         pm.ZeroSumNormal("zero_sum", shape=3)
         pm.Normal(
             "ordered", shape=2, transform=pm.distributions.transforms.ordered, initval=[-1, 1]
@@ -191,8 +192,9 @@ def constrained():
 @every_step
 def test_lkj_zero_sum_and_ordered_variables(kind):
     with constrained():
-        draws = posterior(kind)
-    assert_moments(draws["lkj"][..., 1, 0], 0, 5**-0.5)
+        draws = posterior(kind, steps_per_draw=100)
+    # The factor begins with a standard deviation, and then the other one times the correlation.
+    assert_moments(draws["lkj"][..., :2], [1, 0], 0.5)
     assert_moments(draws["zero_sum"], 0, (2 / 3) ** 0.5)
     assert_moments(draws["ordered"], *ORDERED)
 

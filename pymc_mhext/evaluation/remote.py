@@ -8,7 +8,6 @@ import random
 import socket
 import threading
 import time
-import traceback
 import weakref
 from typing import Any, NamedTuple
 
@@ -18,12 +17,14 @@ from pymc_mhext import pickling
 from pymc_mhext.arrays import Floats
 from pymc_mhext.target.likelihood import Likelihood
 
+_HOST = socket.gethostname()
+_LIKELIHOODS_KEPT = 8
+
 # Threads, and processes forked later, find the likelihood here and need nothing sent.
 offered: weakref.WeakValueDictionary[str, Likelihood] = weakref.WeakValueDictionary()
 _received: dict[str, Likelihood] = {}
 _own_noise: set[tuple[int, str]] = set()
 _preparing = threading.Lock()
-_LIKELIHOODS_KEPT = 8
 _times_asked = itertools.count()
 
 
@@ -48,7 +49,7 @@ class Answer(NamedTuple):
 
 def process_name() -> str:
     """A name that no other process of a cluster has."""
-    return f"{socket.gethostname()}:{os.getpid()}"
+    return f"{_HOST}:{os.getpid()}"
 
 
 def evaluate(task: Task) -> Answer:
@@ -76,9 +77,7 @@ class Failure:
         self.error = error
 
     def __getstate__(self) -> bytes:
-        error = pickling.portable(self.error, pickling.dumps)
-        error.add_note("In a worker:\n" + "".join(traceback.format_exception(self.error)))
-        return pickling.dumps(error)
+        return pickling.dumps(pickling.portable(self.error, pickling.dumps))
 
     def __setstate__(self, state: bytes) -> None:
         self.error = pickle.loads(state)

@@ -91,7 +91,7 @@ class MetropolisHastings(BlockedStep):
             )
         # A nested model knows only its own part of the density.
         self.model, self._variables, self._space = model.root, list(variables), space
-        self.vars = [model.rvs_to_values[variable] for variable in variables]
+        self.vars = [self.model.rvs_to_values[variable] for variable in variables]
         self.name = naming.choose_name(self, name, self.kind, variables)
         self.rng, self.tune = get_random_generator(rng), True
         self._steps = (
@@ -158,8 +158,14 @@ class MetropolisHastings(BlockedStep):
         if not isinstance(error, Exception):
             raise error
         self._sequence = None
+        if os.getpid() == self._process:
+            raise error
         # PyMC sends a worker's error through a pipe, and loses one that does not pickle.
-        raise error if os.getpid() == self._process else pickling.portable(error, pickle.dumps)
+        error = pickling.portable(error, pickle.dumps)
+        try:
+            raise error
+        finally:
+            error.__context__ = None  # Once Dask is imported, this is pickled too.
 
     def _drop_run(self) -> None:
         run, ledger, self._run, self._ledger = self._run, self._ledger, None, None
