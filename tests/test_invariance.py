@@ -100,7 +100,7 @@ STEPS = {
 
 @cache
 def starts(model):
-    return exact_points(model(), models.exact_draws(model, np.random.default_rng(1), 1500))
+    return exact_points(model(), models.exact_draws(model, np.random.default_rng(1), 4000))
 
 
 @pytest.mark.parametrize(("model", "kind", "options"), STEPS.values(), ids=STEPS)

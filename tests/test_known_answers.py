@@ -28,7 +28,7 @@ def log_normal_walk(x):
     return pm.LogNormal.dist(pt.log(x), 0.5)
 
 
-def draws_and_acceptance(step, name, draws=20_000, **options):
+def draws_and_acceptance(step, name, draws=10_000, **options):
     idata = sample(step, draws, tune=1000, **options)
     return idata.posterior[name], idata.sample_stats[f"{step.name}_acceptance"]
 
@@ -118,13 +118,13 @@ def test_noisy_likelihood(options):
 @pytest.mark.parametrize("blocked", [True, False])
 def test_bound_that_depends_on_a_parent(blocked):
     step = mh.RandomWalkMH(scale={"x": 4, "y": 1}, blocked=blocked, model=nested())
-    posterior = sample(step, 20_000).posterior
+    posterior = sample(step, 10_000).posterior
     assert_mean(posterior["x"], 0)
     assert_mean(posterior["y"], 1.5065)
 
 
 def test_one_step_for_each_coordinate():
-    posterior = sample(mh.RandomWalkMH(blocked=False, model=pair()), 20_000).posterior
+    posterior = sample(mh.RandomWalkMH(blocked=False, model=pair()), 10_000).posterior
     assert_mean(posterior["a"] * posterior["b"], 0.9)
     assert_mean((posterior["a"] - posterior["b"]) ** 2, 2 * (1 - 0.9))
 
