@@ -11,7 +11,7 @@ from pymc_mhext.arrays import Floats, Integers
 from pymc_mhext.evaluation.ledger import Ledger
 from pymc_mhext.evaluation.lookahead import Lookahead
 from pymc_mhext.kernel import COLUMNS, Counter
-from pymc_mhext.move import Move, TallyRow
+from pymc_mhext.move import Move, TallyRow, Trap
 from pymc_mhext.native.routine import addresses, hold
 from pymc_mhext.stats import Tally, Weight
 from pymc_mhext.target import Target
@@ -78,7 +78,7 @@ class Chain:
     @property
     def shares(self) -> Floats:
         """How often each move is picked, if they are picked at random."""
-        return np.diff(self._shares, prepend=0.0)
+        return np.diff(self._shares[0], prepend=0.0)
 
     def evaluate(self, points: Floats) -> Floats:
         """For each row of the step's own variables, the log density and the log Jacobian."""
@@ -126,6 +126,7 @@ class Chain:
         *,
         shares: Floats | None = None,
         schedule: Sequence[int] | None = None,
+        trap: Trap | None = None,
     ) -> None:
         """From now on pick among these moves: at random by ``shares``, or else in turn."""
         rows = [row.kind for row in self.tallies]
@@ -136,7 +137,10 @@ class Chain:
         self._records["address"], self._records["context"] = addresses([m.routine for m in moves]).T
         self._records["reverse"] = [m.reverse.address if m.reverse else 0 for m in moves]
         self._records["tally_row"] = [rows.index(move.kind) for move in moves]
-        self._shares = np.empty(0) if shares is None else np.cumsum(shares) / np.sum(shares)
+        self._shares, self._trap = np.empty((2, 0)), trap
+        if shares is not None:
+            totals = np.cumsum([shares, trap.shares if trap else shares], axis=1)
+            self._shares = totals / totals[:, -1:]
         order = range(len(moves)) if schedule is None else schedule
         self._schedule: Integers = np.array(order, dtype=np.int64)
         self._shape = None
@@ -240,6 +244,8 @@ class Chain:
             self._first_costly,
             self._records,
             self._shares,
+            addresses([self._trap.proposal] if self._trap else []),
+            self._trap.level if self._trap else 0.0,
             self._schedule,
             self._kernel_rng,
             self._noise,

@@ -20,6 +20,7 @@ from pymc_mhext.stats import Column, Kind, Reason, Tally, Weight
 inner = njit(error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 COLUMNS = len(Column)
+GAUGE = -1  # As its index, this asks a routine for the density of `y`, with no draw.
 MOVE = np.dtype(
     [(name, np.int64) for name in ("address", "context", "reverse", "index", "kind", "tally_row")]
     + [(name, np.float64) for name in ("width", "narrowest", "widest", "goal", "turns", "last")]
@@ -47,8 +48,10 @@ class State(NamedTuple):
     stages: Integers  # Routines whose sum is the log density, cheapest first.
     first_costly: int
     moves: Any  # Records of dtype MOVE.
-    shares: Floats  # Cumulative probabilities of the moves, or empty to follow `schedule`.
-    schedule: Integers
+    shares: Floats  # Cumulative probabilities of the moves, out of a trap and in one; or none.
+    gauge: Integers  # The routine that tells a trap, if any: see `move.Trap`.
+    trap_level: float
+    schedule: Integers  # The order of the moves, if they have no shares.
     rng: Rng
     noise: Rng  # For a likelihood that draws random numbers.
     counters: Integers
@@ -67,18 +70,23 @@ class State(NamedTuple):
 
 
 @inner
-def transition(chain: State, move: Any, log: Floats) -> float:
-    """Propose, then accept or reject. Fills ``log``, and returns the move's own log density."""
+def transition(chain: State, log: Floats) -> tuple[int, float]:
+    """Propose, then accept or reject. Fills ``log``, and returns the move and its own density."""
     x, y = chain.current, chain.candidate
+    logp_x, log_jacobian_x = chain.density[0], chain.density[1]
+    trapped = _is_trap(chain, x, logp_x + log_jacobian_x)
+    choice = _choose_move(chain, trapped)
+    move = chain.moves[choice]
     _copy(x, y, chain.size)
     forward, reverse = call(move.address, move.context, x, y, chain.rng, move.index, move.width)
     u = uniform(chain.rng)
 
-    logp_x, log_jacobian_x = chain.density[0], chain.density[1]
     same = _equal(x, y, chain.size)
     logp_y, log_jacobian_y = (logp_x, log_jacobian_x) if same else _evaluate(chain, y)
     if move.reverse and math.isfinite(logp_y):
         reverse = call(move.reverse, move.context, y, x, chain.rng, move.index, move.width)[0]
+    if math.isfinite(logp_y) and _is_trap(chain, y, logp_y + log_jacobian_y) != trapped:
+        reverse += math.log(_share(chain, not trapped, choice) / _share(chain, trapped, choice))
 
     # A move in a transformed space has this density on the variables' own scale.
     logq_forward = forward - log_jacobian_y
@@ -105,7 +113,7 @@ def transition(chain: State, move: Any, log: Floats) -> float:
     if reason == Reason.ACCEPTED:
         _copy(y, x, chain.size)
         chain.density[0], chain.density[1] = logp_y, log_jacobian_y
-    return forward
+    return choice, forward
 
 
 @inner
@@ -154,10 +162,10 @@ def _loop(chain: State, transitions: int) -> bool:
         position = counters[Counter.POSITION.value]
         draw, substep = position // chain.steps, position % chain.steps
         log = chain.log[min(position, len(chain.log) - 1)]
-        move = chain.moves[_choose_move(chain)]
 
-        logq = transition(chain, move, log)
+        choice, logq = transition(chain, log)
 
+        move = chain.moves[choice]
         counters[Counter.TIME.value] += 1
         counters[Counter.POSITION.value] += 1
         if log[Column.REASON.value] == Reason.ACCEPTED.value:
@@ -173,14 +181,29 @@ def _loop(chain: State, transitions: int) -> bool:
 
 
 @inner
-def _choose_move(chain: State) -> int:
-    if len(chain.shares) == 0:
+def _choose_move(chain: State, trapped: bool) -> int:
+    shares = chain.shares[int(trapped)]
+    if len(shares) == 0:
         return chain.schedule[chain.counters[Counter.TIME.value] % len(chain.schedule)]
-    u, low, high = uniform(chain.rng), 0, len(chain.shares) - 1
+    u, low, high = uniform(chain.rng), 0, len(shares) - 1
     while low < high:
         middle = (low + high) // 2
-        low, high = (low, middle) if u < chain.shares[middle] else (middle + 1, high)
+        low, high = (low, middle) if u < shares[middle] else (middle + 1, high)
     return low
+
+
+@inner
+def _share(chain: State, trapped: bool, choice: int) -> float:
+    shares = chain.shares[int(trapped)]
+    return shares[choice] - (shares[choice - 1] if choice else 0.0)
+
+
+@inner
+def _is_trap(chain: State, y: Floats, height: float) -> bool:
+    if not len(chain.gauge):
+        return False
+    logq = call(chain.gauge[0, 0], chain.gauge[0, 1], chain.current, y, chain.rng, GAUGE, 0.0)[0]
+    return height - logq > chain.trap_level
 
 
 @inner

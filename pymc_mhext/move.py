@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pymc_mhext.arrays import Floats
 from pymc_mhext.native.routine import Routine
 from pymc_mhext.stats import Kind
 
@@ -35,6 +36,19 @@ class Move:
     @property
     def acceptance(self) -> float:
         return self.accepted / max(self.proposed, 1.0)
+
+
+@dataclass(frozen=True)
+class Trap:
+    """The states where the target exceeds an independence proposal by more than ``level``, in logs.
+
+    The proposal's candidates are nearly all rejected there, so moves are chosen by other shares.
+    The Hastings term of a move into or out of a trap includes the ratio of its two shares.
+    """
+
+    proposal: Routine
+    level: float
+    shares: Floats
 
 
 @dataclass(frozen=True)

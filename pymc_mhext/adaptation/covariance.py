@@ -6,7 +6,7 @@ from scipy.linalg import solve_triangular
 
 from pymc_mhext.arrays import Floats
 
-_LOCAL_ESCAPE = 0.1  # About how often a local move frees a state that is stuck.
+_LOCAL_ESCAPE = 0.02  # About how often a local move frees a state that is stuck.
 
 
 def autocorrelation_times(states: Floats) -> Floats:
@@ -36,7 +36,7 @@ def independence_time(points: Floats, log_weights: Floats, share: float) -> floa
     points, weights = points[order], np.exp(log_weights[order] - log_weights.max())
     heavier = np.arange(len(weights))[::-1]
     leaving = (np.cumsum(weights) / (weights + 1e-300) + heavier) / len(weights)
-    repeats = 2 / (share * leaving + _LOCAL_ESCAPE * (1 - share)) - 1
+    repeats = 2 / (share * leaving + _LOCAL_ESCAPE) - 1
     points, repeats, weights = (array[weights > 0] for array in (points, repeats, weights))
     squares = (points - np.average(points, axis=0, weights=weights)) ** 2
     variances = np.average(squares, axis=0, weights=weights)

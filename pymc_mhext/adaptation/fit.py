@@ -8,7 +8,7 @@ from scipy.special import gammaln
 from pymc_mhext.adaptation.covariance import shrunk_root, standing_out
 from pymc_mhext.adaptation.straighten import fit_warp
 from pymc_mhext.arrays import Floats
-from pymc_mhext.proposals.mixture import Mixture, blend
+from pymc_mhext.proposals.mixture import Mixture, blend, lower_root
 from pymc_mhext.proposals.warp import Warp
 
 _DOFS = np.array([3.0, 4.5, 7.0, 12.0, 25.0])
@@ -90,9 +90,7 @@ def refit(mixture: Mixture, sample: Sample, warp: bool = True) -> tuple[Mixture,
     size = sample.points.shape[1]
     if warp:
         new = fit_warp(sample.points, sample.weights, sample.size)
-        if len(new.factors) and (
-            not len(mixture.warp.factors) or new.order[0, 0] != mixture.warp.order[0, 0]
-        ):
+        if new.leads and new.leads[:1] != mixture.warp.leads[:1]:
             # The old components described the bends that this warp takes out.
             mixture = replace(single_component(np.zeros(size), np.eye(size)), warp=new)
         else:
@@ -115,16 +113,26 @@ def refit(mixture: Mixture, sample: Sample, warp: bool = True) -> tuple[Mixture,
 
 def defended(mixture: Mixture, modes: Mixture | None = None) -> Mixture:
     """Add wide, heavy-tailed components, which bound the weights where the fit is too light."""
-    whole = single_component(mixture.mean, mixture.total_root)
-    cover = whole if modes is None else modes.rewarped(mixture.warp)
-    wider = 1 + 1.5 / np.sqrt(1 + mixture.means.shape[1])
-    cover = replace(cover, roots=wider * cover.roots, dofs=np.full(len(cover.dofs), 4.0))
+    size, warp = mixture.means.shape[1], mixture.warp
+    cover = modes or _overall(mixture)
+    wider = (1 + 1.5 / np.sqrt(1 + size)) * cover.roots
+    cover = replace(cover, roots=wider, dofs=np.full(len(cover.dofs), 4.0), bare=True)
     parts = [(1 - _DEFENCE, mixture), (_DEFENCE, cover)]
-    # In many dimensions a Student-t seldom goes far along any one, and these need it most.
-    if (steering := mixture.warp.shaping).any() and len(steering) > 2:
-        rows = np.where(steering, 1.9, 1.0)[:, None]
-        parts.append((_DEFENCE, replace(whole, roots=rows * whole.roots, dofs=np.array([12.0]))))
+    if warp.shaping.any():
+        # In many dimensions a Student-t seldom goes far along any one, and these need it most.
+        root = np.where(warp.shaping, 1.9, 1.0)[:, None] * mixture.total_root
+        parts.append((_DEFENCE, single_component(mixture.mean, root, 12.0)))
     return blend(*parts)
+
+
+def _overall(mixture: Mixture) -> Mixture:
+    """One unwarped component that spans the whole mixture."""
+    if not mixture.warp.leads:
+        return single_component(mixture.unwarped.mean, mixture.unwarped.total_root)
+    noise = np.random.default_rng(0).standard_normal((1000, len(mixture.mean)))
+    points = mixture.warp.apply(mixture.mean + noise @ mixture.total_root.T, inverse=True)[0]
+    centre = points.mean(axis=0)
+    return single_component(centre, lower_root(points - centre) / np.sqrt(len(points)))
 
 
 def _expect(mixture: Mixture, sample: Sample) -> tuple[Floats, Floats, Floats, float]:

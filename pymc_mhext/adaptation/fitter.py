@@ -57,9 +57,7 @@ class Fitter:
                 if scarce and smooth and acceptance < 0.3
                 else self.fit
             )
-            warps = (
-                [True] if self._modes is None else [False, True] if acceptance < 0.8 else [False]
-            )
+            warps = [True] if self._modes is None or self.fit.warp.leads else [False, True]
             fit, score = max((refit(fit, pooled, warp) for warp in warps), key=lambda pair: pair[1])
             if np.isfinite(score) and np.isfinite(fit.unwarped.log_determinants).all():
                 self._use(fit)

@@ -144,19 +144,21 @@ class Learner:
         time = both.max() * history.every
         repertoire.rebalance(states, both.max(axis=0))
         if (fitter := self.fitter) is not None and not has_run_away(chain.layout, chain.current):
-            fitted = repertoire.fitted
+            fitted, log_evidence = repertoire.fitted, None
             sample = Sample.of_draws(states[:, fitted], len(states) / both[0, fitted].mean())
             if self._alone and len(fitted) == chain.layout.size:
                 points, log_weights = history.candidates()
                 candidates = Sample.of_candidates(points, log_weights, fitter.proposal)
                 if candidates.size > max(sample.size / 2, 20):
                     sample = candidates
+                    if not chain.noisy:
+                        log_evidence = np.logaddexp.reduce(log_weights) - np.log(len(log_weights))
                     if repertoire.acceptance > 0.4:
                         time = max(
                             time / 3, independence_time(points, log_weights, chain.shares[0])
                         )
             fitter.improve(sample, states, repertoire.acceptance, self._affordable() / 2)
-            repertoire.adopt(fitter.fit, fitter.proposal)
+            repertoire.adopt(fitter.fit, fitter.proposal, log_evidence)
         self._rounds.append(
             Round(length, time, np.subtract(*np.quantile(states, [0.85, 0.15], axis=0)))
         )

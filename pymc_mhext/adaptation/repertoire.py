@@ -8,7 +8,7 @@ from scipy.linalg.lapack import dtrtri
 from pymc_mhext.adaptation.walk import BEST_WIDTH, NOISY_GOAL, integer_walks
 from pymc_mhext.arrays import Floats, Integers
 from pymc_mhext.chain import Chain
-from pymc_mhext.move import Move, TallyRow
+from pymc_mhext.move import Move, TallyRow, Trap
 from pymc_mhext.proposals.mixture import Mixture, guided_walk, independence_move, lower_root
 from pymc_mhext.proposals.normal import best_acceptance, element_walks, joint_walk
 from pymc_mhext.stats import Kind
@@ -17,8 +17,9 @@ from pymc_mhext.target.variables import keeps_sum
 
 _MOST_FITTED_INTEGERS = 6
 _GUIDED_ACCEPTANCE = 0.35
-_OTHER_WIDTHS = {Kind.GUIDED: (0.3,), Kind.WALK: (0.1,), Kind.ELEMENT: (0.1, 6.0)}
-_OTHER_SHARE = 0.2
+_OTHER_WIDTHS = {Kind.GUIDED: (0.3,), Kind.WALK: (0.1, 0.01), Kind.ELEMENT: (0.1, 0.01, 6.0)}
+_OTHER_SHARE = 0.15
+_TRAP_LEVEL = 1.5  # The log of a weight, relative to the mean one.
 
 
 def fitted_elements(layout: Layout) -> Integers:
@@ -62,13 +63,15 @@ class Repertoire:
         """About each element's standard deviation when the others are held still."""
         return np.array([move.width for move in self._singles]) / BEST_WIDTH
 
-    def adopt(self, fit: Mixture, proposal: Mixture) -> None:
+    def adopt(self, fit: Mixture, proposal: Mixture, log_evidence: float | None = None) -> None:
         """Rebuild the joint moves from a fit, and from the same with its defensive components."""
         layout, old, root = self._chain.layout, self._joint, fit.unwarped.within_root
         width = old[Kind.GUIDED].width if old else min(0.8, 3 / np.sqrt(len(self.fitted)))
+        self._log_evidence = log_evidence
+        guide = proposal if fit.warp.leads else fit
         self._joint = {
             Kind.INDEPENDENCE: independence_move(proposal, self.fitted, layout.integers),
-            Kind.GUIDED: guided_walk(fit, self.fitted, layout.integers, width),
+            Kind.GUIDED: guided_walk(guide, self.fitted, layout.integers, width),
         }
         if size := len(self._continuous):
             width = min(BEST_WIDTH / np.sqrt(size), old[Kind.WALK].width if old else np.inf)
@@ -110,7 +113,13 @@ class Repertoire:
                 others.append(replace(move, width=min(factor * move.width, move.widest), goal=0.0))
                 other_shares.append(_OTHER_SHARE * shares[number])
             shares[number] *= 1 - _OTHER_SHARE * len(factors)
-        self._chain.use([*moves, *others], shares=np.concatenate([shares, other_shares]))
+        shares, trap = np.concatenate([shares, other_shares]), None
+        if self._log_evidence is not None and shares[0] > 0.4:
+            # The fit has failed there, so each kind of move gets the same chance.
+            kinds = np.array([move.kind for move in [*moves, *others]])
+            trapped = shares / np.bincount(kinds, shares)[kinds]
+            trap = Trap(moves[0].routine, self._log_evidence + _TRAP_LEVEL, trapped)
+        self._chain.use([*moves, *others], shares=shares, trap=trap)
 
     def rebalance(self, states: Floats, times: Floats) -> None:
         """Learn from a round's states, and from each element's autocorrelation time in it."""

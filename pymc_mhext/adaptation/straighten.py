@@ -7,9 +7,9 @@ import numpy as np
 from scipy.linalg.lapack import dpotrf, dtrtrs
 
 from pymc_mhext.arrays import Floats
-from pymc_mhext.proposals.warp import CLIP, Warp, bend
+from pymc_mhext.proposals.warp import Warp, bend
 
-_POWERS = np.array([0.05, 0.25, 0.4, 0.55, 0.7, 0.85, 1.0, 1.2, 1.45])
+_POWERS = np.array([0.05, 0.25, 0.4, 0.55, 0.7, 0.85, 1.0, 1.15, 1.3])
 _PLAIN = 6  # Where the power is one.
 _MOST_BENT = 24
 _MOST_LEADS = 3
@@ -23,45 +23,50 @@ def fit_warp(points: Floats, weights: Floats, size: float) -> Warp:
     """Each part of the warp is used only where it stands out from sampling noise."""
     centres = weights @ points
     scales = np.sqrt(np.pi / 2) * weights @ abs(points - centres) + 1e-300
-    warp, standard = Warp.standardising(centres, scales), (points - centres) / scales
-    if 1 < len(centres) <= _MOST_SHEARED and size > 10 * len(centres):
-        if leads := _find_leads(standard, weights, size):
-            warp = _shear(warp, standard, weights, size, leads)
-            standard = warp.apply(points)[0]
-    return replace(warp, numbers=np.vstack([centres, scales, _powers(standard, weights, size)]))
+    warp = Warp.standardising(centres, scales)
+    images = standard = (points - centres) / scales
+    count = len(centres)
+    for _ in range(min(_MOST_LEADS, count - 1) * (count <= _MOST_SHEARED and size > 10 * count)):
+        if (lead := _next_lead(standard, images, weights, size, warp.leads)) is None:
+            break
+        warp = _shear(warp, standard, weights, size, [*warp.leads, lead])
+        images = warp.apply(points)[0]
+    powers = _powers(images, weights, size)
+    return replace(warp, numbers=np.vstack([centres, scales, powers, warp.numbers[4:]]))
 
 
-def _find_leads(standard: Floats, weights: Floats, size: float) -> list[int]:
-    """The few elements on which the shape of the rest depends, going by third moments."""
-    count = standard.shape[1]
-    root = np.linalg.cholesky((standard.T * weights) @ standard + 1e-12 * np.eye(count))
-    white = standard @ np.linalg.inv(root).T
+def _next_lead(
+    standard: Floats, images: Floats, weights: Floats, size: float, leads: tuple[int, ...]
+) -> int | None:
+    """The element on which the images' shape still depends the most, going by third moments."""
+    count = images.shape[1]
+    images = images - weights @ images
+    root = np.linalg.cholesky((images.T * weights) @ images + 1e-12 * np.eye(count))
+    white = images @ np.linalg.inv(root).T
+    # Each element's own direction, apart from the leads so far.
+    directions = (standard.T * weights) @ white
+    known = np.linalg.qr(directions[list(leads)].T)[0]
+    directions -= directions @ known @ known.T
+    units = directions / (np.linalg.norm(directions, axis=1, keepdims=True) + 1e-9)
     white /= np.sqrt(1 + (white**2).sum(axis=1, keepdims=True) / (8 * count + 16))
     white -= weights @ white
     weighted = white.T * weights
-    moments = np.array([(weighted * column) @ white for column in white.T])
-    leads: list[int] = []
-    noise, directions = count * (count + 1) / size, root.copy()
-    for _ in range(min(_MOST_LEADS, count - 1)):
-        units = directions / (np.linalg.norm(directions, axis=1, keepdims=True) + 1e-9)
-        slices = np.tensordot(units, moments, 1)
-        own_skews = np.einsum("aij,ai,aj->a", slices, units, units)
-        strengths = (slices**2).sum(axis=(1, 2)) - own_skews**2
-        strengths[leads] = 0
-        lead = int(strengths.argmax())
-        if strengths[lead] < noise * (1 + 6 / count) + 0.06:
-            break
-        leads.append(lead)
-        across = np.eye(count) - np.outer(units[lead], units[lead])
-        moments = across @ np.tensordot(across, moments, 1) @ across
-        directions = directions @ across
-    return leads
+    slices = np.array([(weighted * column) @ white for column in units @ white.T])
+    strengths = (slices**2).sum(axis=(1, 2)) - np.einsum("aij,ai,aj->a", slices, units, units) ** 2
+    strengths[list(leads)] = 0
+    noise = count * (count + 1) / size
+    return int(strengths.argmax()) if strengths.max() > noise * (1 + 6 / count) + 0.06 else None
 
 
 def _shear(warp: Warp, standard: Floats, weights: Floats, size: float, leads: list[int]) -> Warp:
     """Regress each element, and its log scale, on the leads and the elements before it."""
     count, one = standard.shape[1], 2 * standard.shape[1]
-    values = np.vstack([standard.T, np.clip(standard.T, -CLIP, CLIP), np.ones(len(weights))])
+    # A polynomial must reach past the sample, to find more of a ridge, but not for ever.
+    tail = min(1 / size, 0.01)
+    bounds = 2.2 * np.quantile(
+        standard, [tail, 1 - tail], 0, weights=weights, method="inverted_cdf"
+    )
+    values = np.vstack([standard.T, np.clip(standard, *bounds).T, np.ones(len(weights))])
     elements = [*leads, *(i for i in range(count) if i not in leads)]
     order, factors, coefficients = [(leads[0], 0, 0)], [], []
     for position, element in enumerate(elements[1:], 1):
@@ -84,7 +89,10 @@ def _shear(warp: Warp, standard: Floats, weights: Floats, size: float, leads: li
             coefficients += [value for value in found if value]
             ends.append(len(factors))
         order.append((element, ends[0], ends[1]))
-    return Warp(warp.numbers, np.array(order), np.array(factors), np.array(coefficients))
+    numbers, table = np.vstack([warp.numbers[:4], bounds]), np.array(factors, dtype=np.int64)
+    return Warp(
+        numbers, np.array(order), table.reshape(-1, 3), np.array(coefficients), tuple(leads)
+    )
 
 
 def _regress(
@@ -122,9 +130,10 @@ def _shrunk_solution(gram: Floats, moments: Floats, groups: list[int], size: flo
     for part in filter(len, parts):
         # Noise in a coefficient does the most harm beyond the sample, so be slow to keep one.
         strengths = part**2 * size / 1.5 + 1e-300
-        together = strengths.mean() > 1 + 3.5 / np.sqrt(len(part))
-        kept = np.where(strengths > 9, 1 - 1 / strengths, together * (1 - 1 / strengths.mean()))
-        part *= kept
+        weak = strengths < 8
+        if weak.any():
+            typical = strengths[weak].mean()
+            part[weak] *= (1 - 1 / typical) * (typical > 1 + 2.5 / np.sqrt(weak.sum()))
     return dtrtrs(root, effects, lower=1, trans=1)[0]
 
 

@@ -18,7 +18,6 @@ from pymc_mhext.proposals.numerics import helper
 
 type WarpArrays = tuple[Floats, Integers, Integers, Floats]
 
-CLIP = 6.0  # Polynomials see each element only this many standard deviations out.
 _LOG_STRAIGHT = math.log1p(10.0)
 _UNUSED_RNG = np.random.default_rng(0)
 
@@ -30,17 +29,18 @@ class Warp:
     A factor is an index into a list of the standardised elements, the same clipped, and a one.
     """
 
-    numbers: Floats  # Rows: each element's centre, scale, lower power and upper power.
+    numbers: Floats  # Rows: each element's centre, scale, two powers, and two clipping bounds.
     order: Integers  # Rows: an element, where its shift's terms end, and where its scale's do.
     factors: Integers = field(default_factory=lambda: np.zeros((0, 3), dtype=np.int64))
     coefficients: Floats = field(default_factory=lambda: np.zeros(0))
+    leads: tuple[int, ...] = ()  # The elements that the polynomials are in.
 
     @classmethod
     def standardising(cls, centres: Floats, scales: Floats) -> "Warp":
         """A map that is linear in each element."""
         order = np.zeros((len(centres), 3), dtype=np.int64)
         order[:, 0] = range(len(centres))
-        return cls(np.vstack([centres, scales, np.ones((2, len(centres)))]), order)
+        return cls(np.vstack([centres, scales, np.ones((4, len(centres)))]), order)
 
     @classmethod
     def identity(cls, size: int) -> "Warp":
@@ -61,8 +61,7 @@ class Warp:
     @property
     def shaping(self) -> Flags:
         """Which elements shape the others, or have a heavy tail."""
-        size = len(self.order)
-        return np.isin(size + np.arange(size), self.factors) | (self.numbers[2:] < 0.6).any(axis=0)
+        return np.isin(range(len(self.order)), self.leads) | (self.numbers[2:4] < 0.6).any(axis=0)
 
     def apply(self, points: Floats, inverse: bool = False) -> tuple[Floats, Floats]:
         """Map each row. Also return the log Jacobian of the forward map there."""
@@ -127,7 +126,7 @@ def map_point(warp: WarpArrays, source: Floats, result: Floats, inverse: bool) -
         if inverse:
             values[i] = shift + scale * value
             value = numbers[0, i] + numbers[1, i] * values[i]
-        result[i], values[size + i] = value, min(max(values[i], -CLIP), CLIP)
+        result[i], values[size + i] = value, min(max(values[i], numbers[4, i]), numbers[5, i])
         log_jacobian -= log_scale
     return log_jacobian
 
