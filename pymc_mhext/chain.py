@@ -12,7 +12,7 @@ from pymc_mhext.evaluation.ledger import Ledger
 from pymc_mhext.evaluation.lookahead import Lookahead
 from pymc_mhext.kernel import COLUMNS, Counter
 from pymc_mhext.move import Move, TallyRow, Trap
-from pymc_mhext.native.routine import addresses, hold
+from pymc_mhext.native.routine import addresses
 from pymc_mhext.stats import Tally, Weight
 from pymc_mhext.target import Target
 
@@ -45,7 +45,6 @@ class Chain:
         self.target, self.layout, self.ledger = target, target.layout, ledger
         # The kernel has a stream to itself, which lets it be rewound and run ahead.
         self._kernel_rng, self._noise, self.rng = map(np.random.default_rng, seed.spawn(3))
-        self._held_noise = hold(self._noise)
         self.tallies = tallies
         length, values = self.layout.state.type.shape[0], len(self.layout.default_values)
         self.current, self._candidate, self.nan_example = np.zeros((3, length))
@@ -89,7 +88,7 @@ class Chain:
         done = 0
         while done < len(states):
             rows, began = slice(done, done + self._pace), time.perf_counter()
-            kernel.log_densities(self._held_noise, self._stages, states[rows], out[rows])
+            kernel.log_densities(self._noise, self._stages, states[rows], out[rows])
             done += len(out[rows])
             self._keep_pace(len(out[rows]), began)
         self.counters[Counter.CALLS] += np.count_nonzero(out[:, 2] > self._first_costly)
@@ -183,13 +182,13 @@ class Chain:
     def advance(self, transitions: int, promised: int = 0) -> bool:
         """Fill the buffers from the top, starting at ``given``. Returns whether the chain moved."""
         if transitions <= min(self._pace, 8) and self._lookahead is None:
-            return self._advance(self._held, transitions, True)
-        moved = self._advance(self._held, 0, True)
+            return self._loop.advance(transitions, True)
+        moved = self._loop.advance(0, True)
         while transitions:
             count, began = min(transitions, self._pace), time.perf_counter()
             if self._lookahead is not None:
                 count = self._lookahead.prepare(transitions, promised)
-            moved |= self._advance(self._held, count, False)
+            moved |= self._loop.advance(count, False)
             self._keep_pace(count, began)
             transitions -= count
         return moved
@@ -245,7 +244,7 @@ class Chain:
             self._records,
             self._shares,
             addresses([self._trap.proposal] if self._trap else []),
-            self._trap.level if self._trap else 0.0,
+            float(self._trap.level) if self._trap else 0.0,
             self._schedule,
             self._kernel_rng,
             self._noise,
@@ -259,7 +258,6 @@ class Chain:
             buffers.log.reshape(-1, row) if log else np.empty((1, row)),
             *buffers[:-1],
         )
-        self._held, self._shape = hold(state), (steps, log)
-        self._advance = kernel.entry_point(self._held)
+        self._loop, self._shape = kernel.Loop(state), (steps, log)
         if self.ledger is not None and self.ledger.workers is not None:
             self._lookahead = Lookahead(state, self.ledger, self.snapshot, self.restore)

@@ -7,13 +7,14 @@ loop is compiled once, on first use, and cached for every later model.
 import math
 from collections.abc import Callable
 from enum import IntEnum
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit, typeof, types
+from numba import from_dtype, njit, typeof, types
 
 from pymc_mhext.arrays import Floats, Integers
-from pymc_mhext.native.routine import Rng, call, compiled, uniform
+from pymc_mhext.native.routine import GENERATOR, Rng, call, compiled, load, store, uniform
 from pymc_mhext.stats import Column, Kind, Reason, Tally, Weight
 
 # These allocate nothing, so Numba can skip reference counting, which would double their cost.
@@ -26,6 +27,11 @@ MOVE = np.dtype(
     + [(name, np.float64) for name in ("width", "narrowest", "widest", "goal", "turns", "last")]
     + [(name, np.float64) for name in ("proposed", "accepted", "distance")]
 )
+
+type Matrix = Floats
+type Table = Integers
+type Moves = Any  # Records of dtype MOVE.
+type Tallies = Any
 
 
 class Counter(IntEnum):
@@ -45,11 +51,11 @@ class State(NamedTuple):
     current: Floats
     candidate: Floats
     density: Floats  # Log density and log Jacobian at `current`, never evaluated twice.
-    stages: Integers  # Routines whose sum is the log density, cheapest first.
+    stages: Table  # Routines whose sum is the log density, cheapest first.
     first_costly: int
-    moves: Any  # Records of dtype MOVE.
-    shares: Floats  # Cumulative probabilities of the moves, out of a trap and in one; or none.
-    gauge: Integers  # The routine that tells a trap, if any: see `move.Trap`.
+    moves: Moves
+    shares: Matrix  # Cumulative probabilities of the moves, out of a trap and in one; or none.
+    gauge: Table  # The routine that tells a trap, if any: see `move.Trap`.
     trap_level: float
     schedule: Integers  # The order of the moves, if they have no shares.
     rng: Rng
@@ -57,16 +63,30 @@ class State(NamedTuple):
     counters: Integers
     nan_example: Floats
     inverse_scale: Floats  # Standardises the distance moved.
-    converters: Integers  # Routines from PyMC's values to the state and back, unless the same.
+    converters: Table  # Routines from PyMC's values to the state and back, unless the same.
     given: Floats  # PyMC's values, as it handed them over.
     values: Floats  # PyMC's values for `current`.
     steps: int  # Transitions in a draw.
-    log: Floats  # A row for each transition: the columns, the current state and the candidate.
-    draw_states: Floats
-    draw_values: Floats
-    draw_scalars: Floats  # Acceptance, and the last Hastings term.
-    draw_tallies: Any
-    draw_weights: Floats
+    log: Matrix  # A row for each transition: the columns, the current state and the candidate.
+    draw_states: Matrix
+    draw_values: Matrix
+    draw_scalars: Matrix  # Acceptance, and the last Hastings term.
+    draw_tallies: Tallies
+    draw_weights: Matrix
+
+
+_COMPILED_TYPES = {
+    int: types.int64,
+    float: types.float64,
+    Floats: types.float64[::1],
+    Integers: types.int64[::1],
+    Matrix: types.float64[:, ::1],
+    Table: types.int64[:, ::1],
+    Moves: from_dtype(MOVE)[::1],
+    Tallies: types.float32[:, :, ::1],
+    Rng: GENERATOR,
+}
+_STATE = types.NamedTuple([_COMPILED_TYPES[kind] for kind in State.__annotations__.values()], State)
 
 
 @inner
@@ -117,7 +137,7 @@ def transition(chain: State, log: Floats) -> tuple[int, float]:
 
 
 @inner
-def log_density(stages: Integers, x: Floats, noise: Rng) -> tuple[float, float, int]:
+def log_density(stages: Table, x: Floats, noise: Rng) -> tuple[float, float, int]:
     """Log density, log Jacobian and stages run. No stage runs where an earlier one gave zero."""
     logp = log_jacobian = 0.0
     for stage in range(len(stages)):
@@ -129,35 +149,36 @@ def log_density(stages: Integers, x: Floats, noise: Rng) -> tuple[float, float, 
     return logp, log_jacobian, len(stages)
 
 
-@compiled
-def advance(held: Any, transitions: int, new_block: bool) -> bool:
-    """Make transitions, writing a draw after every ``steps``. Returns whether any was accepted."""
-    chain = held[0]
-    if new_block:
-        chain.counters[Counter.POSITION.value] = 0
-        _take_given_point(chain)
-    return _loop(chain, transitions)
-
-
-def entry_point(held: Any) -> Callable[[Any, int, bool], bool]:
-    """``advance``, without the microseconds that Numba spends on finding its arguments' types."""
-    if not advance.overloads:
-        advance.compile((typeof(held), types.int64, types.boolean))
-    [result] = advance.overloads.values()
-    return result.entry_point
-
-
 @njit(cache=True, nogil=True, no_cfunc_wrapper=True)
-def log_densities(held: Any, stages: Integers, xs: Floats, out: Floats) -> None:
+def log_densities(noise: Rng, stages: Table, xs: Matrix, out: Matrix) -> None:
     """For each row of ``xs``, fill a row of ``out`` with the results of ``log_density``."""
-    noise = held[0]
     for row in range(len(xs)):
         out[row, 0], out[row, 1], out[row, 2] = log_density(stages, xs[row], noise)
 
 
-@inner
-def _loop(chain: State, transitions: int) -> bool:
+class Loop:
+    """A state that was converted for compiled code once, since each conversion takes 20 µs."""
+
+    def __init__(self, state: State) -> None:
+        assert typeof(state) == _STATE
+        self._alive = (state, np.empty(16 * len(state), dtype=np.int64))
+        _store(address := self._alive[1].ctypes.data, state)
+        self.advance: Callable[[int, bool], bool] = partial(_advance, address)
+
+
+@compiled
+def _store(address: int, state: State) -> None:
+    store(address, state)
+
+
+@njit(cache=True, error_model="numpy", _nrt=False, no_cfunc_wrapper=True)
+def _advance(address: int, transitions: int, new_block: bool) -> bool:
+    """Make transitions, writing a draw after every ``steps``. Returns whether any was accepted."""
+    chain = load(address, _STATE)
     counters, moved = chain.counters, False
+    if new_block:
+        counters[Counter.POSITION.value] = 0
+        _take_given_point(chain)
     for _ in range(transitions):
         position = counters[Counter.POSITION.value]
         draw, substep = position // chain.steps, position % chain.steps
@@ -219,7 +240,7 @@ def _take_given_point(chain: State) -> None:
     if _equal(chain.given, chain.values, len(chain.given)):
         return
     _copy(chain.given, chain.values, len(chain.given))
-    _convert(chain, 0, chain.given, chain.current)
+    _convert(chain, np.int64(0), chain.given, chain.current)
     _copy(chain.current, chain.candidate, len(chain.current))
     chain.density[0], chain.density[1] = _evaluate(chain, chain.current)
 
@@ -288,7 +309,7 @@ def _tally(chain: State, draw: int, move: Any, log: Floats, logq: float) -> None
 @inner
 def _end_draw(chain: State, draw: int, log: Floats) -> None:
     if chain.counters[Counter.STALE.value]:
-        _convert(chain, 1, chain.current, chain.values)
+        _convert(chain, np.int64(1), chain.current, chain.values)
         _copy(chain.values, chain.given, len(chain.values))
         chain.counters[Counter.STALE.value] = False
     _copy(chain.current, chain.draw_states[draw], chain.size)

@@ -11,7 +11,7 @@ from pymc_mhext import kernel
 from pymc_mhext.arrays import Floats
 from pymc_mhext.evaluation.ledger import Ledger
 from pymc_mhext.kernel import Counter
-from pymc_mhext.native.routine import Pair, Rng, addresses, hold, python_routine
+from pymc_mhext.native.routine import Pair, Rng, addresses, python_routine
 from pymc_mhext.stats import Column, Kind, Reason
 
 _LONGEST_HORIZON = 4096  # Transitions.
@@ -40,7 +40,7 @@ class Lookahead:
         self._independent = (state.moves["kind"] == Kind.INDEPENDENCE).any()
         self._log = np.empty((_LONGEST_HORIZON, state.log.shape[1]))
         stages = np.vstack([state.stages[:-1], addresses([self._routine])])
-        self._held = hold(
+        self._loop = kernel.Loop(
             state._replace(stages=stages, log=self._log, draw_states=state.draw_states[:0])
         )
         self._foreseen = 0
@@ -88,7 +88,7 @@ class Lookahead:
             self._counters[Counter.POSITION] = 0
             # A proposal that fails here may never be asked the same by the real chain.
             with suppress(Exception):
-                kernel.entry_point(self._held)(self._held, transitions, False)
+                self._loop.advance(transitions, False)
             made = int(self._counters[Counter.POSITION])
         finally:
             self._restore(saved)

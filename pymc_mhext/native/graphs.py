@@ -1,6 +1,6 @@
 """Compiling a PyTensor graph to a routine."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from pytensor.link.numba.dispatch.basic import numba_funcify_and_cache_key
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.type import DenseTensorType
 
+from pymc_mhext.native.memo import graph_key
 from pymc_mhext.native.python_ops import route_through_python
 from pymc_mhext.native.routine import Routine, locate, stream_address
 from pymc_mhext.native.vector_math import VECTOR_REWRITES
@@ -31,6 +32,8 @@ _MODE = NUMBA.including("random_make_inplace", "local_check_parameter_to_ninf_sw
     *VECTOR_REWRITES
 )
 _SMALL = 8  # Arrays up to this size may be shapes or axes, which the compiler needs to see.
+_ROUTINES_KEPT = 32
+_recent: dict[Hashable, Routine] = {}
 
 # Numba's cache cannot see the code that a generated function calls, so its key must.
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
@@ -51,7 +54,19 @@ def compile_graph(
     """
     scalars = [pt.cast(scalar, "float64") for scalar in returns]
     outputs = scalars if writes is None else [*scalars, writes]
-    graph, arguments = _rewrite({x: "x"} if y is None else {x: "x", y: "y"}, outputs)
+    named = {x: "x"} if y is None else {x: "x", y: "y"}
+    if (graph := graph_key(list(named), outputs)) is None:
+        return _compile(named, outputs, len(scalars), at)
+    key = (graph, len(scalars), at, pytensor.config.floatX, pytensor.config.numba__fastmath)
+    found = _recent[key] = _recent.pop(key, None) or _compile(named, outputs, len(scalars), at)
+    if len(_recent) > _ROUTINES_KEPT:
+        del _recent[next(iter(_recent))]
+    return found
+
+
+def _compile(named: dict[Variable, str], outputs: list[Variable], scalars: int, at: int) -> Routine:
+    """The first outputs are the scalars to return, and any other is the vector to write."""
+    graph, arguments = _rewrite(named, outputs)
     callables = route_through_python(graph)
     arguments += [np.array(id(function)) for function in callables.values()]
     arguments += _lift_constants(graph)
@@ -63,18 +78,15 @@ def compile_graph(
             arguments[position] = f"carray({view})"
             arrays.append(argument)
     lines = [f"out = graph({', '.join(arguments)})"]
-    if writes is not None:
-        lines += [
-            f"for i in range(len(out[{len(scalars)}])):",
-            f"    y[{at} + i] = out[{len(scalars)}][i]",
-        ]
+    if len(outputs) > scalars:
+        lines += [f"for i in range(len(out[{scalars}])):", f"    y[{at} + i] = out[{scalars}][i]"]
     for position in range(len(outputs), len(graph.outputs)):
         # A graph that drew from a copy of the generator would repeat its draws for ever.
         lines += [
             f"if stream(out[{position}].bit_generator) != stream(rng.bit_generator):",
             "    raise NotImplementedError('This distribution cannot share a random generator.')",
         ]
-    pair = [f"out[{i}].item()" if i < len(scalars) else "0.0" for i in range(2)]
+    pair = [f"out[{i}].item()" if i < scalars else "0.0" for i in range(2)]
     lines.append(f"return {', '.join(pair)}")
     return Routine(_link(graph, lines), arrays, keep=callables)
 
@@ -123,7 +135,7 @@ def _lift_constants(graph: FunctionGraph) -> list[np.ndarray]:
     for constant in constants:
         graph.add_input(stand_in := constant.type())
         graph.replace(constant, stand_in)
-    return [np.ascontiguousarray(constant.data) for constant in constants]
+    return [np.array(constant.data, order="C") for constant in constants]
 
 
 def _link(graph: FunctionGraph, lines: list[str]) -> Any:

@@ -13,7 +13,6 @@ from numba import carray, njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from numba.np.random.generator_core import next_double
-from numba.typed import List
 
 from pymc_mhext.arrays import Floats, Integers
 
@@ -22,8 +21,8 @@ type Pair = tuple[float, float]
 
 _VECTOR = types.float64[::1]
 _PAIR = types.UniTuple(types.float64, 2)
-_GENERATOR = types.NumPyRandomGeneratorType("NumPyRandomGeneratorType")
-_ARGUMENTS = (_VECTOR, _VECTOR, types.int64, _GENERATOR, types.int64, types.float64)
+GENERATOR = types.NumPyRandomGeneratorType("NumPyRandomGeneratorType")
+_ARGUMENTS = (_VECTOR, _VECTOR, types.int64, GENERATOR, types.int64, types.float64)
 _TABLE_WIDTH = 4  # An address and up to three lengths.
 
 # A routine is only ever called by address, so the wrappers for Python and C would be wasted work.
@@ -87,7 +86,7 @@ def call(typing: Any, address: Any, context: Any, x: Any, y: Any, rng: Any, i: A
         return result
 
     integer = types.int64
-    return _PAIR(integer, integer, _VECTOR, _VECTOR, _GENERATOR, integer, types.float64), generate
+    return _PAIR(integer, integer, _VECTOR, _VECTOR, GENERATOR, integer, types.float64), generate
 
 
 @intrinsic
@@ -181,12 +180,32 @@ def uniform(rng: Rng) -> float:
     return next_double(rng.bit_generator)
 
 
-@compiled
-def hold(value: Any) -> Any:
-    """Convert a value for compiled code once: passing a generator in costs 10 µs every time."""
-    held = List()
-    held.append(value)
-    return held
+@intrinsic
+def store(typing: Any, address: Any, value: Any) -> Any:
+    """Keep a tuple at an address, in compiled form. Python must keep its members alive."""
+
+    def generate(target: Any, builder: Any, signature: Any, values: Any) -> Any:
+        packed = values[1]
+        for position, member in enumerate(value):
+            if isinstance(member, types.Array) or member == GENERATOR:
+                # With no owner of its own, a member needs no reference counting.
+                owner = target.data_model_manager[member].get_field_position("meminfo")
+                packed = builder.insert_value(packed, cgutils.voidptr_t(None), [position, owner])
+        builder.store(packed, builder.inttoptr(values[0], packed.type.as_pointer()))
+        return target.get_dummy_value()
+
+    return types.none(types.int64, value), generate
+
+
+@intrinsic
+def load(typing: Any, address: Any, kind: Any) -> Any:
+    """The tuple of this type that was stored at an address."""
+
+    def generate(target: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointer_type = target.get_value_type(kind.instance_type).as_pointer()
+        return builder.load(builder.inttoptr(values[0], pointer_type))
+
+    return kind.instance_type(types.int64, kind), generate
 
 
 @routine

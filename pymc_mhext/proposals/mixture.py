@@ -203,7 +203,7 @@ def _propose(x: Floats, y: Floats, context: int, rng: Rng, index: int, width: fl
     for i in range(size):
         there[warped, i] = means[k, i] + dot(roots[k * size + i], noise, i + 1)
     if warped:
-        map_point(warp, there[1], there[0], True)
+        map_point(warp, there[1], there[0], np.bool_(True))
     for i in range(size):
         y[int(elements[i])] = np.rint(there[0, i]) if integers[i] else there[0, i]
     logqs[new], log_slope = _logpdf(means, inverses, constants, warp, there, about_there)
@@ -235,7 +235,7 @@ def _logpdf(
 ) -> Pair:
     """The log density at ``rows[0]``, and the warp's part in it. Fills ``rows`` and ``about``."""
     count, size = means.shape
-    largest, total, log_slope = -np.inf, 0.0, map_point(warp, rows[0], rows[1], False)
+    largest, total, log_slope = -np.inf, 0.0, map_point(warp, rows[0], rows[1], np.bool_(False))
     for k in range(count):
         white, dof, warped = rows[2 + k], constants[1, k], int(constants[3, k])
         for i in range(size):

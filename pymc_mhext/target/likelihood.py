@@ -11,7 +11,7 @@ from pytensor.graph.basic import Variable
 from pymc_mhext.arrays import Floats, Integers
 from pymc_mhext.kernel import log_densities, log_density
 from pymc_mhext.native.graphs import compile_graph
-from pymc_mhext.native.routine import Pair, Rng, Routine, addresses, hold, integer_table, routine
+from pymc_mhext.native.routine import Pair, Rng, Routine, addresses, integer_table, routine
 
 _generators = threading.local()
 
@@ -42,9 +42,9 @@ def run_stages(stages: Integers, states: Floats) -> Floats:
     """For each row, the log density, the log Jacobian and the number of stages that ran."""
     # A generator must not be shared between threads, nor repeat itself after a fork.
     if getattr(_generators, "process", None) != os.getpid():
-        _generators.held, _generators.process = hold(np.random.default_rng()), os.getpid()
+        _generators.rng, _generators.process = np.random.default_rng(), os.getpid()
     out = np.empty((len(states), 3))
-    log_densities(_generators.held, stages, np.ascontiguousarray(states), out)
+    log_densities(_generators.rng, stages, np.ascontiguousarray(states), out)
     return out
 
 
