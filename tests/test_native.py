@@ -145,3 +145,15 @@ def test_rewritten_likelihood_agrees_with_scipy():
     points = np.array([[0, 0], [0.3, -2], [5, 40], [-800, 1]])
     expected = special.log_expit((2 * y - 1) * (points[:, :1] + points[:, 1:] * x)).sum(axis=1)
     assert_allclose(run(compile_graph(X, returns=[logp]), points)[0][:, 0], expected, rtol=1e-13)
+
+
+def test_a_graph_is_compiled_once_unless_its_data_or_python_code_differs():
+    def build(data, through=lambda value: value):
+        x = pt.dvector(shape=(1,))
+        return compile_graph(x, returns=[through(x[0] * pytensor.shared(np.array(data)).sum())])
+
+    assert build([1.0, 2.0]) is build([1.0, 2.0])
+    rows, rng = np.ones((1, 1)), np.random.default_rng(0)
+    assert build([1.0, 3.0]).over_rows(rows, rows, rng)[0, 0] == 4
+    same = pytensor.wrap_py(itypes=[pt.dscalar], otypes=[pt.dscalar])(lambda value: value)
+    assert build([1.0, 2.0], same) is not build([1.0, 2.0], same)

@@ -108,7 +108,7 @@ def refit(mixture: Mixture, sample: Sample, warp: bool = True) -> tuple[Mixture,
         if not larger_score > score + cost:
             break
         mixture, score = larger, larger_score
-    return mixture, score + sample.weights @ log_jacobians
+    return mixture, score + float(sample.weights @ log_jacobians)
 
 
 def defended(mixture: Mixture, modes: Mixture | None = None) -> Mixture:
@@ -136,7 +136,7 @@ def _overall(mixture: Mixture) -> Mixture:
 
 
 def _expect(mixture: Mixture, sample: Sample) -> tuple[Floats, Floats, Floats, float]:
-    """Each component's whitened points, distances and shares of weight, and the mean log density."""
+    """Each component's whitened points, distances and shares of weight, and the fit's score."""
     white = mixture.whiten(sample.points)
     distances = np.einsum("knd,knd->kn", white, white)
     terms = mixture.log_terms(distances)

@@ -141,7 +141,7 @@ class Learner:
         both = autocorrelation_times(np.hstack([centred, abs(centred)])).reshape(2, -1)
         # An integer that is certain of its value never moves, and that is no fault.
         both[:, chain.layout.integers & (states == states[0]).all(axis=0)] = 1.0
-        time = both.max() * history.every
+        time = float(both.max()) * history.every
         repertoire.rebalance(states, both.max(axis=0))
         if (fitter := self.fitter) is not None and not has_run_away(chain.layout, chain.current):
             fitted, log_evidence = repertoire.fitted, None

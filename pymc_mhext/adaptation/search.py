@@ -140,7 +140,7 @@ class Search:
         return heights
 
     def _prior_extent(self) -> Floats:
-        """How far each element can go, down and up, before the prior falls off. It costs no calls."""
+        """How far each element can go, down and up, before the prior falls off."""
         chain, extent = self._chain, np.zeros((2, len(self._origin)))
         offsets = np.concatenate([-_OFFSETS, _OFFSETS])
         for element in self._elements:

@@ -82,8 +82,8 @@ def _shear(warp: Warp, standard: Floats, weights: Floats, size: float, leads: li
             [term for group in groups for term in group],
             [(a, one, one) for a in (one, *clipped)],
         )
-        features = (values[np.array(part)].prod(axis=1) for part in terms)
-        fitted = _regress(values[element], *features, weights, size, [len(g) for g in groups])
+        shifts, scales = (values[np.array(part)].prod(axis=1) for part in terms)
+        fitted = _regress(values[element], shifts, scales, weights, size, [len(g) for g in groups])
         for part, found in zip(terms, fitted, strict=True):
             factors += [term for term, value in zip(part, found, strict=True) if value]
             coefficients += [value for value in found if value]
@@ -122,7 +122,7 @@ def _regress(
 
 
 def _shrunk_solution(gram: Floats, moments: Floats, groups: list[int], size: float) -> Floats:
-    """Solve the normal equations, keeping of each group of terms only what stands out from noise."""
+    """Solve the normal equations, keeping of each group of terms only what stands out."""
     root = dpotrf(gram + np.diag(1e-10 * np.diag(gram) + 1e-300), lower=1)[0]
     effects = dtrtrs(root, moments, lower=1)[0]
     *parts, unused = np.split(effects, np.cumsum(groups))

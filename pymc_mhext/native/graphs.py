@@ -9,6 +9,7 @@ import numba
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from cachetools import LRUCache
 from pymc.pytensorf import collect_default_updates
 from pytensor.compile.aliasing import add_supervisor_to_fgraph
 from pytensor.compile.io import In
@@ -32,8 +33,7 @@ _MODE = NUMBA.including("random_make_inplace", "local_check_parameter_to_ninf_sw
     *VECTOR_REWRITES
 )
 _SMALL = 8  # Arrays up to this size may be shapes or axes, which the compiler needs to see.
-_ROUTINES_KEPT = 32
-_recent: dict[Hashable, Routine] = {}
+_recent: LRUCache[Hashable, Routine] = LRUCache(32)
 
 # Numba's cache cannot see the code that a generated function calls, so its key must.
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
@@ -58,9 +58,8 @@ def compile_graph(
     if (graph := graph_key(list(named), outputs)) is None:
         return _compile(named, outputs, len(scalars), at)
     key = (graph, len(scalars), at, pytensor.config.floatX, pytensor.config.numba__fastmath)
-    found = _recent[key] = _recent.pop(key, None) or _compile(named, outputs, len(scalars), at)
-    if len(_recent) > _ROUTINES_KEPT:
-        del _recent[next(iter(_recent))]
+    if (found := _recent.get(key)) is None:
+        found = _recent[key] = _compile(named, outputs, len(scalars), at)
     return found
 
 

@@ -6,6 +6,7 @@ on a model, as in a comparison or a notebook cell that is run again, would repea
 
 from collections.abc import Hashable, Sequence
 from hashlib import sha256
+from typing import Any
 
 import numpy as np
 from pymc.distributions.custom import CustomDistRV
@@ -25,7 +26,7 @@ _MOST_BYTES = 2**22  # Larger data is not worth keeping alive.
 def graph_key(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Hashable | None:
     """Equal for two graphs only if they compute the same from the same data. None if unsure."""
     numbers = {variable: number for number, variable in enumerate(inputs)}
-    parts: list[Hashable] = [tuple(variable.type for variable in inputs)]
+    parts: list[Any] = [tuple(variable.type for variable in inputs)]
 
     def number(variable: Variable) -> int:
         if variable not in numbers:

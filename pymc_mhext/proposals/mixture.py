@@ -85,7 +85,7 @@ class Mixture:
         return (images - self.means[:, None]) @ self.inverse_roots.mT
 
     def log_terms(self, distances: Floats) -> Floats:
-        """Each component's weighted log density, from squared distances in its own whitened space."""
+        """Each component's weighted log density, from squared distances after ``whiten``."""
         dofs = self.dofs[:, None]
         decay = (dofs + self.means.shape[1]) / 2 * np.log1p(distances / dofs)
         return self.log_constants[:, None] - decay
