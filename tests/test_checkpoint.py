@@ -8,11 +8,13 @@ import signal
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 import pymc as pm
+import pytensor
+import pytensor.tensor as pt
 import pytest
 import xarray as xr
 from scipy import stats
@@ -95,6 +97,24 @@ def test_killed_again_and_again_from_the_first_call_to_the_second_chain(kind, pa
     for call in 1, 2, 30, calls * 2 // 3:
         kill_at(call, kind, path)
     assert_same_run(run(kind, checkpoint=path), expected)
+
+
+def test_code_from_the_cache_rounds_like_code_just_compiled(tmp_path, monkeypatch):
+    """A first run compiles its model, and the run that resumes it does not."""
+    monkeypatch.setattr("pytensor.link.numba.cache.NUMBA_CACHE_PATH", tmp_path)
+    days = np.arange(21)
+    solver = pytensor.wrap_py(itypes=[pt.dscalar], otypes=[pt.dvector])(lambda x: 9 + x * x * days)
+
+    def script(file):
+        with pm.Model():
+            pm.Poisson("cases", solver(pm.Normal("x", 0, 1)), observed=9 + days)
+            sample(STEPS["walk"](checkpoint=file), chains=1)
+
+    files = [tmp_path / "compiled", tmp_path / "cached"]
+    assert [in_own_process_group(partial(script, file)) for file in files] == [0, 0]
+    assert list(tmp_path.glob("*entry*"))
+    compiled, cached = (query(file, "SELECT * FROM evaluations") for file in files)
+    assert compiled == cached
 
 
 def test_a_kill_in_the_middle_of_a_commit(path):

@@ -9,6 +9,8 @@ from functools import cache
 
 import numpy as np
 import pymc as pm
+import pytensor
+import pytensor.tensor as pt
 import pytest
 from distributed import Client, LocalCluster
 from scipy import stats
@@ -174,6 +176,21 @@ def test_several_python_terms_beside_another_step(threads):
             return sample(steps)
 
     assert_same_run(result(threads), result(None))
+
+
+@every_step
+def test_an_integer_revisits_its_candidates_with_a_checkpoint_too(kind, threads, tmp_path):
+    def result(likelihood, **options):
+        with pm.Model():
+            op = pytensor.wrap_py(itypes=[pt.lscalar], otypes=[pt.dscalar])(likelihood)
+            pm.Potential("likelihood", op(pm.Poisson("k", 2)))
+            own = {"proposal": stats.poisson(2), "check": False} if kind == "independent" else {}
+            return sample(STEPS[kind](**own, **options), chains=1)
+
+    expected, resumed = result(Likelihood()), Likelihood()
+    assert_same_run(result(Likelihood(), executor=threads, checkpoint=tmp_path / "run"), expected)
+    assert_same_run(result(resumed, checkpoint=tmp_path / "run"), expected)
+    assert resumed.calls <= 3
 
 
 @every_step

@@ -191,7 +191,8 @@ def constrained():
 
 @every_step
 def test_lkj_zero_sum_and_ordered_variables(kind):
-    with constrained():
+    # With a C compiler, PyMC would spend many seconds on the factor's initial point.
+    with pytensor.config.change_flags(cxx=""), constrained():
         draws = posterior(kind, steps_per_draw=100)
     # The factor begins with a standard deviation, and then the other one times the correlation.
     assert_moments(draws["lkj"][..., :2], [1, 0], 0.5)

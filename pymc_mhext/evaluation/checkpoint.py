@@ -15,8 +15,6 @@ from pymc_mhext.target import Target
 from pymc_mhext.target.identity import model_digest
 from pymc_mhext.target.likelihood import agree
 
-__all__ = ["Checkpoint", "agree"]
-
 # Scopes of facts. The model's bind once a value is stored, and the run's once a chain has begun.
 _MODEL, _RUN = "model", "run"
 _VERIFYING_SECONDS = 0.25

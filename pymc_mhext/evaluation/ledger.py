@@ -28,6 +28,7 @@ class Ledger:
         self._needed: deque[bytes] = deque()  # These two hold points whose calls have not begun.
         self._guessed: deque[bytes] = deque()
         self.stored = self.computed = 0
+        self.surprised = False  # Whether the chain has needed a point that was not requested.
         for point, value in journal.stored() if journal else ():
             self._calls.setdefault(point, []).append(Call(point, value))
             self.stored += 1
@@ -42,6 +43,7 @@ class Ledger:
         """Say what the workers should do next. ``guesses`` go only to those that would be idle."""
         if self.workers is None:
             return
+        self.surprised = False
         visits: Counter[bytes] = Counter()
         for waiting, points in (self._needed, map(bytes, states)), (self._guessed, guesses):
             waiting.clear()
@@ -93,6 +95,8 @@ class Ledger:
             if point in waiting:
                 waiting.remove(point)
                 break
+        else:
+            self.surprised = True
         self._begin(deque([point]), float("inf"))
 
     def _begin(self, waiting: deque[bytes], most_in_flight: float) -> None:

@@ -21,8 +21,8 @@ _WORTH_A_CALL = 0.03  # The least chance of being needed for which a candidate i
 class Lookahead:
     """A dry run of the chain, in which every candidate not yet evaluated is taken to be rejected.
 
-    Independence candidates come out right whatever really happens. A walk's are right until the
-    first acceptance. A wrong guess wastes a call and cannot change the draws.
+    Independence candidates come out right unless the choice of move depends on the state. A walk's
+    are right until the first acceptance. A wrong guess wastes a call and cannot change the draws.
     """
 
     def __init__(
@@ -47,11 +47,10 @@ class Lookahead:
 
     def prepare(self, wanted: int, promised: int) -> int:
         """Queue the coming candidates, and return how many transitions may now be made."""
-        if self._foreseen == 0:
+        if self._foreseen == 0 or self._ledger.surprised:
             self._foreseen = self._plan(wanted + promised)
-        count = min(wanted, self._foreseen)
-        self._foreseen -= count
-        return count
+        self._foreseen -= 1
+        return 1  # After any transition, the chain may turn out to have left the dry run's path.
 
     def _plan(self, to_come: int) -> int:
         """Request candidates. Returns how many transitions can pass before a new plan is due."""
