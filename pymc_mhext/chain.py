@@ -181,7 +181,7 @@ class Chain:
 
     def advance(self, transitions: int, promised: int = 0) -> bool:
         """Fill the buffers from the top, starting at ``given``. Returns whether the chain moved."""
-        if transitions <= min(self._pace, 8) and self._lookahead is None:
+        if 2 * transitions <= self._pace and self._lookahead is None:  # Too few to need timing.
             return self._loop.advance(transitions, True)
         moved = self._loop.advance(0, True)
         while transitions:

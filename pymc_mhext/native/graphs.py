@@ -26,7 +26,7 @@ from pytensor.tensor.type import DenseTensorType
 
 from pymc_mhext.native.memo import graph_key
 from pymc_mhext.native.python_ops import route_through_python
-from pymc_mhext.native.routine import Routine, locate, stream_address
+from pymc_mhext.native.routine import Routine, keep_callees_private, locate, stream_address
 from pymc_mhext.native.vector_math import VECTOR_REWRITES
 
 _MODE = NUMBA.including("random_make_inplace", "local_check_parameter_to_ninf_switch").register(
@@ -139,12 +139,12 @@ def _lift_constants(graph: FunctionGraph) -> list[np.ndarray]:
 
 def _link(graph: FunctionGraph, lines: list[str]) -> Any:
     function, key = numba_funcify_and_cache_key(graph)
-    source = "\n    ".join(["def entry(x, y, context, rng, index, width):", *lines])
+    source = "\n    ".join(["def entry(x, y, context, rng, index, width):", "private()", *lines])
     if key is not None:
         settings = f"{key}{source}{pytensor.config.numba__fastmath}{pytensor.__version__}"
         key = sha256(settings.encode() + _SOURCES).hexdigest()
     names = {"graph": function, "carray": numba.carray, "locate": locate, "np": np}
-    names["stream"] = stream_address
+    names |= {"stream": stream_address, "private": keep_callees_private}
     entry = compile_numba_function_src(source, "entry", globals() | names, cache_key=key)
     cache = key is not None and pytensor.config.numba__cache
     return numba.njit(entry, cache=cache, no_cpython_wrapper=True, no_cfunc_wrapper=True)

@@ -118,6 +118,30 @@ def call_python(typing: Any, address: Any, arguments: Any, returns: Any) -> Any:
 
 
 @intrinsic
+def keep_callees_private(typing: Any) -> Any:
+    """Make the enclosing function round alike whether it was just compiled or loaded from cache.
+
+    It holds copies of its callees, optimised anew, but would call the originals if the process had
+    them. Under ``fastmath`` the two differ in the last bit, and then so does a seeded run.
+    """
+
+    def generate(target: Any, builder: Any, signature: Any, values: Any) -> Any:
+        library = target.active_code_library
+        optimise = library._optimize_final_module
+
+        def optimise_and_hide() -> None:
+            optimise()
+            for function in library._final_module.functions:
+                if function.linkage.name == "linkonce_odr":
+                    function.linkage = "internal"
+
+        library._optimize_final_module = optimise_and_hide
+        return target.get_dummy_value()
+
+    return types.none(), generate
+
+
+@intrinsic
 def pointer(typing: Any, address: Any) -> Any:
     """View an integer as a pointer."""
 

@@ -11,7 +11,7 @@ from scipy.special import gammaln
 from pymc_mhext.arrays import Flags, Floats, Integers
 from pymc_mhext.kernel import GAUGE
 from pymc_mhext.move import Move
-from pymc_mhext.native.routine import Pair, Rng, Routine, matrix, routine, uniform, vector
+from pymc_mhext.native.routine import Pair, Rng, Routine, keep_callees_private, matrix, routine, uniform, vector
 from pymc_mhext.proposals.numerics import dot, helper, pick
 from pymc_mhext.proposals.warp import Warp, WarpArrays, find_warp, map_point
 from pymc_mhext.stats import Kind
@@ -157,6 +157,7 @@ def _bind(mixture: Mixture, elements: Integers, integers: Flags) -> Routine:
 
 @routine
 def _propose(x: Floats, y: Floats, context: int, rng: Rng, index: int, width: float) -> Pair:
+    keep_callees_private()
     elements, integers = matrix(context, 0)[0], matrix(context, 0)[1]
     means, roots, inverses = matrix(context, 1), matrix(context, 2), matrix(context, 3)
     constants, points, by_component = matrix(context, 4), matrix(context, 6), matrix(context, 7)

@@ -6,7 +6,7 @@ import numpy as np
 
 from pymc_mhext.arrays import Flags, Floats, Integers
 from pymc_mhext.move import Move
-from pymc_mhext.native.routine import Pair, Rng, Routine, matrix, routine, vector
+from pymc_mhext.native.routine import Pair, Rng, Routine, keep_callees_private, matrix, routine, vector
 from pymc_mhext.proposals.numerics import LOG_ROOT_TAU, dot, helper, log_rounded_normal
 from pymc_mhext.stats import Kind
 
@@ -55,6 +55,7 @@ def _wrap(angle: float) -> float:
 
 @routine
 def _joint_walk(x: Floats, y: Floats, context: int, rng: Rng, index: int, width: float) -> Pair:
+    keep_callees_private()
     elements, root, angles = vector(context, 0), matrix(context, 1), vector(context, 2)
     log_determinant, z = vector(context, 3)[0], vector(context, 4)
     for row in range(len(z)):

@@ -13,7 +13,7 @@ import numpy as np
 from numba import njit
 
 from pymc_mhext.arrays import Flags, Floats, Integers
-from pymc_mhext.native.routine import Pair, Rng, Routine, integer_table, matrix, routine
+from pymc_mhext.native.routine import Pair, Rng, Routine, integer_table, keep_callees_private, matrix, routine
 from pymc_mhext.proposals.numerics import helper
 
 type WarpArrays = tuple[Floats, Integers, Integers, Floats]
@@ -133,4 +133,5 @@ def map_point(warp: WarpArrays, source: Floats, result: Floats, inverse: bool) -
 
 @routine
 def _map_row(x: Floats, y: Floats, context: int, rng: Rng, index: int, width: float) -> Pair:
+    keep_callees_private()
     return map_point(find_warp(context, 0), x, y, integer_table(context, 4)[0, 0] != 0), 0.0
