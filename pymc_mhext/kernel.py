@@ -14,6 +14,7 @@ import numpy as np
 from numba import from_dtype, njit, typeof, types
 
 from pymc_mhext.arrays import Floats, Integers
+from pymc_mhext.native.numerics import pick
 from pymc_mhext.native.routine import GENERATOR, Rng, call, compiled, load, store, uniform
 from pymc_mhext.stats import Column, Kind, Reason, Tally, Weight
 
@@ -206,11 +207,7 @@ def _choose_move(chain: State, trapped: bool) -> int:
     shares = chain.shares[int(trapped)]
     if len(shares) == 0:
         return chain.schedule[chain.counters[Counter.TIME.value] % len(chain.schedule)]
-    u, low, high = uniform(chain.rng), 0, len(shares) - 1
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if u < shares[middle] else (middle + 1, high)
-    return low
+    return pick(shares, uniform(chain.rng))
 
 
 @inner

@@ -229,3 +229,29 @@ def test_missed_support_is_weighed(model):
     with pytest.raises(ValueError, match="misses part of the posterior's support"):
         mh.IndependentMH(model=model(), proposal=stats.uniform(-3.2, 20))  # It misses 7e-4.
     mh.IndependentMH(model=model(), proposal=stats.uniform(-4.4, 20))  # It misses 5e-6.
+
+
+def test_a_few_likely_categories_among_many():
+    p = np.full(200, 1e-9)
+    p[[3, 41, 120, 199]] = 0.25
+    with pm.Model() as model:
+        pm.Categorical("i", p / p.sum())
+    for seed in range(3):
+        i = draws_of(model, seed, draws=1000)["i"]
+        for category in 3, 41, 120, 199:
+            assert_mean(i == category, 0.25)
+
+
+def test_modes_that_an_integer_and_a_continuous_variable_reach_only_together():
+    with pm.Model() as model:
+        i = pm.Categorical("i", [0.1, 0.4, 0.3, 0.2])
+        pm.Normal("x", pt.as_tensor([-20, 0, 15.0, 40])[i], 1)
+    for seed in range(4):
+        assert_mean(draws_of(model, seed, draws=1000)["x"], 10.5)
+
+
+def test_the_fit_covers_both_sides_of_an_angles_cut():
+    with pm.Model():
+        pm.VonMises("angle", np.pi, 200)
+        estimate, error = mh.log_evidence(sample(mh.AdaptiveMH(), 2000, tune=1000, chains=2))
+    assert abs(estimate) < 5 * error

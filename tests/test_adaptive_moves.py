@@ -24,6 +24,7 @@ from pymc_mhext.adaptation.fit import Sample, defended, fit_draws, single_compon
 from pymc_mhext.adaptation.slopes import match_slopes
 from pymc_mhext.adaptation.straighten import fit_warp
 from pymc_mhext.move import Trap
+from pymc_mhext.proposals.discrete import weighted_redraw
 from pymc_mhext.proposals.mixture import Mixture, blend, guided_walk, independence_move
 from pymc_mhext.proposals.normal import joint_walk
 from pymc_mhext.proposals.warp import Warp
@@ -70,6 +71,11 @@ def test_mixture_moves_keep_the_target(width):
 def test_rounded_mixture_moves_keep_a_count(guided):
     arguments = single_component(np.array([3.0]), np.array([[0.9]]), 4), BOTH[:1], np.array([True])
     move = guided_walk(*arguments, 0.6) if guided else independence_move(*arguments)
+    assert_invariant(drive_moves(models.target(count), [move]), starts(count))
+
+
+def test_a_weighted_redraw_keeps_a_count():
+    move = weighted_redraw(0, 1, np.array([1.0, 5, 1, 9]))  # It can neither reach nor leave zero.
     assert_invariant(drive_moves(models.target(count), [move]), starts(count))
 
 

@@ -62,6 +62,11 @@ class Fitter:
             if np.isfinite(score) and np.isfinite(fit.unwarped.log_determinants).all():
                 self._use(fit)
 
+    def reaches(self, states: Floats, candidates: Sample) -> bool:
+        """Whether the candidates show all that the chain saw, or its walks went where none did."""
+        lowest = self.proposal.logpdf(candidates.points).min()
+        return bool(np.mean(self.proposal.logpdf(states) < lowest) < 0.02)
+
     def _use(self, fit: Mixture) -> None:
         self.fit, self.proposal = fit, defended(fit, self._modes)
 

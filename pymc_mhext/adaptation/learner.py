@@ -85,6 +85,7 @@ class Learner:
         else:
             guess = single_component(chain.current[fitted], np.diag(repertoire.widths[fitted]), 4.5)
             self._begin(Fitter(chain, fitted, guess))
+        repertoire.survey_integers(self._affordable() / 3)
 
     def _begin(self, fitter: Fitter) -> None:
         self.fitter = fitter
@@ -149,7 +150,9 @@ class Learner:
             if self._alone and len(fitted) == chain.layout.size:
                 points, log_weights = history.candidates()
                 candidates = Sample.of_candidates(points, log_weights, fitter.proposal)
-                if candidates.size > max(sample.size / 2, 20):
+                if candidates.size > max(sample.size / 2, 20) and fitter.reaches(
+                    states, candidates
+                ):
                     sample = candidates
                     if not chain.noisy:
                         log_evidence = np.logaddexp.reduce(log_weights) - np.log(len(log_weights))

@@ -4,11 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 from scipy.linalg.lapack import dtrtri
+from scipy.special import softmax
 
+from pymc_mhext.adaptation.starts import bounded_values, prior_along
 from pymc_mhext.adaptation.walk import BEST_WIDTH, NOISY_GOAL, integer_walks
 from pymc_mhext.arrays import Floats, Integers
 from pymc_mhext.chain import Chain
 from pymc_mhext.move import Move, TallyRow, Trap
+from pymc_mhext.proposals.discrete import weighted_redraw
 from pymc_mhext.proposals.mixture import Mixture, guided_walk, independence_move, lower_root
 from pymc_mhext.proposals.normal import best_acceptance, element_walks, joint_walk
 from pymc_mhext.stats import Kind
@@ -19,6 +22,8 @@ _MOST_FITTED_INTEGERS = 6
 _GUIDED_ACCEPTANCE = 0.35
 _OTHER_WIDTHS = {Kind.GUIDED: (0.3,), Kind.WALK: (0.1, 0.01), Kind.ELEMENT: (0.1, 0.01, 6.0)}
 _OTHER_SHARE = 0.15
+_REDRAW_SHARE = 0.25
+_UNIFORM_PART = 0.3
 _TRAP_LEVEL = 1.5  # The log of a weight, relative to the mean one.
 
 
@@ -51,6 +56,7 @@ class Repertoire:
         self._unfitted = np.setdiff1d(np.arange(layout.size), self.fitted)
         self._singles = _single_moves(layout, np.ones(layout.size))
         self._joint: dict[Kind, Move] = {}
+        self._redraws: list[Move] = []
         self._shares = {Kind.INDEPENDENCE: 0.7, Kind.GUIDED: 0.1, Kind.WALK: 0.1, Kind.ELEMENT: 0.1}
         self._unfitted_share = len(self._unfitted) / (
             len(self._unfitted) + min(len(self.fitted), 8)
@@ -85,6 +91,24 @@ class Repertoire:
         emphasis = np.sqrt(self._priorities[self.fitted])
         self._chain.inverse_scale[self.fitted] = emphasis / np.linalg.norm(root, axis=1)
 
+    def survey_integers(self, calls: float) -> None:
+        """Try every value of each bounded integer, whose likely values may lie far apart."""
+        chain = self._chain
+        for element in self.fitted[chain.layout.integers[self.fitted]]:
+            values = bounded_values(chain, element)
+            if len(values) <= 2:
+                continue
+            prior = prior_along(chain, element, values - chain.current[element])
+            plausible = values[prior > prior.max() - 25]
+            weights = np.full(int(np.ptp(values)) + 1, _UNIFORM_PART / len(values))
+            if len(plausible) <= calls and not chain.noisy:
+                points = np.tile(chain.current[: chain.layout.size], (len(plausible), 1))
+                points[:, element], calls = plausible, calls - len(plausible)
+                heights = np.nan_to_num(chain.evaluate(points)[:, 0], nan=-1e300, neginf=-1e300)
+                # The other variables will move, so the odds are tempered.
+                weights[(plausible - values[0]).astype(int)] += softmax(heights / 2)
+            self._redraws.append(weighted_redraw(element, values[0], weights))
+
     def install(self, steering: bool) -> None:
         """Have the chain use these moves: with widths that adapt, or frozen."""
         moves = [*self._joint.values(), *self._singles]
@@ -100,7 +124,10 @@ class Repertoire:
         if len(self._unfitted):
             odds = self._unfitted_share / (1 - self._unfitted_share)
             singles[self._unfitted] *= odds / singles[self._unfitted].sum()
-        self._use_with_other_widths(moves, np.concatenate([joint, singles]))
+        redraws = np.full(len(self._redraws), _REDRAW_SHARE) / max(1, len(self._redraws))
+        self._use_with_other_widths(
+            moves + self._redraws, np.concatenate([joint, singles, redraws])
+        )
 
     def _use_with_other_widths(self, moves: list[Move], shares: Floats) -> None:
         """A width that suits the bulk fails in a funnel's neck or mouth, so also try others."""

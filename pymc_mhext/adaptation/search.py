@@ -1,5 +1,6 @@
 """Finding the modes that hold real mass, by climbing from several starts."""
 
+import math
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from pymc_mhext.adaptation.climb import Climbers, stride
+from pymc_mhext.adaptation.starts import Starts
 from pymc_mhext.arrays import Flags, Floats, Integers
 from pymc_mhext.chain import Chain
 from pymc_mhext.proposals.mixture import lower_root
@@ -20,9 +22,8 @@ _LARGEST_SCAN = 30
 _RIVAL = 100.0
 _SCAN = 6  # Points on each side of a mode, along each axis.
 _LARGEST_HESSIAN = 60
-_OFFSETS = 2.0 ** np.arange(-24, 25)
-# For each pair of starts in turn: its greatest distance, and how far it may go beyond the prior.
-_REACHES = ((1.5, 1), (np.inf, 1), (0.5, 1), (np.inf, 3), (5, 1), (np.inf, 10), (1, 1), (60, 100))
+_EARLY_STEPS = 6
+_MOST_MODES = 32
 
 
 @dataclass(eq=False)
@@ -59,6 +60,8 @@ class Search:
         self._origin = chain.current[: layout.size].copy()
         [self._origin_prior] = chain.target.log_prior(chain.current[None])
         self._record, self._deepest_drop = chain.log_density, 50.0 + 2 * layout.size
+        if len(self._integers):  # Another value of one can leave the rest far out in their priors.
+            self._deepest_drop *= 100
         self._modes: list[Mode] = []
         self._ledges: list[Mode] = []  # The best places on climbs that reached no summit.
 
@@ -84,7 +87,7 @@ class Search:
                     kept.append(mode)
                     if any(self._share_a_ridge(mode, heavier) for heavier in kept[:-1]):
                         kept.pop()
-        return kept
+        return kept[:_MOST_MODES]
 
     def _share_a_ridge(self, first: Mode, second: Mode) -> bool:
         """Whether no valley lies between them, as when a climb stopped short."""
@@ -95,15 +98,20 @@ class Search:
 
     def _climb_from_elsewhere(self) -> None:
         """Use few starts while the density looks simple, and more for each mode that turns up."""
-        size, started = len(self._elements), 0
-        extent, small = self._prior_extent(), size <= _LARGEST_SCAN
-        most = _STARTS_A_MODE if len(self._integers) else _MOST_STARTS if small else 4
-        first = self._modes[0] if self._modes else None
-        rugged = size <= 2 or (small and first is not None and self._is_rugged(first, extent))
-        wanted = _STARTS_A_MODE if rugged else 8 if size <= 4 else 4 if small else 2
-        while (count := min(wanted, most) - started) > 0:
-            self._climb(*self._starts(extent, started, count), None if rugged or started else first)
-            started += count
+        starts, size = Starts(self._chain, self._elements), len(self._elements)
+        first, small = self._modes[0] if self._modes else None, size <= _LARGEST_SCAN
+        most = _MOST_STARTS if small else 4
+        if len(self._integers) or starts.choices:
+            # A scan along one axis cannot show a mode to which an integer leads other variables.
+            choices = math.prod(map(len, starts.choices.values()))
+            rugged, wanted = True, max(_STARTS_A_MODE, 2 * choices)
+        else:
+            rugged = size <= 2 or (small and first is not None and self._is_rugged(first, starts))
+            wanted = _STARTS_A_MODE if rugged else 8 if size <= 4 else 4 if small else 2
+        like = None if rugged else first
+        while (count := min(wanted, most) - starts.made) > 0:
+            self._climb(*self._pull_inside(starts.take(count)), like)
+            like = None
             if len(self._modes) > 1:
                 wanted = _STARTS_A_MODE * (len(self._modes) if rugged else self._count_rivals())
 
@@ -112,14 +120,13 @@ class Search:
         best = max(mode.height for mode in self._modes)
         return sum(mode.height > best - _RIVAL for mode in self._modes)
 
-    def _is_rugged(self, mode: Mode, extent: Floats) -> bool:
+    def _is_rugged(self, mode: Mode, starts: Starts) -> bool:
         """Whether the density rises again along any axis, on the way out from a mode."""
         spread = np.linalg.norm(mode.root, axis=1)[:, None]
-        reach = np.where(np.isfinite(extent), 1.5 * extent, 4.0)[:, self._elements].T
+        reach = np.where(np.isfinite(starts.extent), 1.5 * starts.extent, 4.0)[:, self._elements].T
         offsets = np.geomspace(spread, np.maximum(reach, 4 * spread), _SCAN + 1, axis=-1)[..., 1:]
         points = np.tile(mode.point, (*offsets.shape, 1))
         points[np.arange(len(spread)), :, :, self._elements] += offsets * [[-1], [1]]
-        points = np.where(self._chain.layout.integers, np.rint(points), points)
         heights = self._density(points.reshape(offsets.size, -1)).reshape(offsets.shape)
         return bool((np.diff(heights) > 0.5).any())
 
@@ -139,45 +146,27 @@ class Search:
             self._deepest_drop = max(self._deepest_drop, 3 * drops[heights.argmax()])
         return heights
 
-    def _prior_extent(self) -> Floats:
-        """How far each element can go, down and up, before the prior falls off."""
-        chain, extent = self._chain, np.zeros((2, len(self._origin)))
-        offsets = np.concatenate([-_OFFSETS, _OFFSETS])
-        for element in self._elements:
-            points = np.tile(self._origin, (len(offsets), 1))
-            points[:, element] += offsets
-            prior = np.nan_to_num(chain.target.log_prior(chain.complete(points)), nan=-np.inf)
-            plausible = (prior > prior.max() - 3).reshape(2, -1)
-            extent[:, element] = (plausible * _OFFSETS).max(axis=1)
-        return np.where(extent == _OFFSETS[-1], np.inf, 1.4 * extent)
-
-    def _starts(self, extent: Floats, started: int, count: int) -> tuple[Floats, Floats]:
-        """Pairs on opposite sides of the origin, some near it and some as far as the prior goes."""
-        chain, pairs = self._chain, range(started // 2, (started + count) // 2)
-        radii, stretches = np.array([_REACHES[p % len(_REACHES)] for p in pairs]).repeat(2, 0).T
-        radii, stretches = radii[:, None], stretches[:, None] ** (len(self._elements) ** -0.5)
-        shares = chain.rng.uniform(-1, 1, (len(pairs), 1, len(self._origin)))
-        shares = (np.cbrt(shares) * [[1], [-1]]).reshape(count, -1)
-        reach = np.where(
-            stretches > 1, stretches * extent.max(axis=0), np.where(shares < 0, *extent)
-        )
-        caps = radii * np.where(chain.layout.integers, np.maximum(self._widths, 1.0), 1.0)
-        flat = np.where(np.isfinite(caps), caps, stretches * (2 + abs(self._origin)))
-        offsets = shares * np.where(np.isfinite(reach), np.minimum(reach, caps), flat)
-        points, heights = np.empty_like(offsets), np.full(count, -np.inf)
+    def _pull_inside(self, starts: Floats) -> tuple[Floats, Floats]:
+        """Draw each start towards the origin until it has a density, or else drop it."""
+        points, heights = np.empty_like(starts), np.full(len(starts), -np.inf)
         for shrink in 0.5 ** np.arange(6):
             lost = heights == -np.inf
-            trials = self._origin + shrink * offsets[lost]
-            points[lost] = np.where(chain.layout.integers, np.rint(trials), trials)
+            trials = self._origin + shrink * (starts[lost] - self._origin)
+            points[lost] = np.where(self._chain.layout.integers, np.rint(trials), trials)
             heights[lost] = self._density(points[lost])
         return points[heights > -np.inf], heights[heights > -np.inf]
 
     def _climb(self, points: Floats, heights: Floats, like: Mode | None = None) -> None:
-        counts = np.intersect1d(self._counts, self._elements)
-        stride(self._density, points, heights, counts, self._widths)
         basis = np.diag(self._widths)[self._continuous]
-        if like is not None and not len(self._integers):
+        if like is not None:
             basis[:, self._elements] = like.root.T  # Its correlations save most of the climb.
+        if len(counts := np.intersect1d(self._counts, self._elements)):
+            # The continuous elements go first, or the counts would all return to one mode.
+            early = Climbers(self._density, points, heights, basis)
+            who = np.arange(len(points) if len(basis) else 0)
+            for _ in range(_EARLY_STEPS):
+                who = who[early.advance(who)] if len(who) else who
+            stride(self._density, points, heights, counts, self._widths)
         climbers = Climbers(self._density, points, heights, basis)
         try:
             ended = self._ascend(climbers, np.arange(len(points)))

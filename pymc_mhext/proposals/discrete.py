@@ -1,13 +1,14 @@
 """Moves that only integers have: choosing a category afresh, and moving counts between cells."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from pymc_mhext.arrays import Floats
 from pymc_mhext.move import Move
+from pymc_mhext.native.numerics import log_rounded_normal, pick
 from pymc_mhext.native.routine import Pair, Rng, Routine, routine, uniform, vector
-from pymc_mhext.proposals.numerics import log_rounded_normal, pick
 from pymc_mhext.stats import Kind
 from pymc_mhext.target import Slot
 
@@ -17,8 +18,14 @@ def redraws(slot: Slot, categories: int) -> list[Move]:
 
     The current one is among them. Staying put is free, and always flipping would be periodic.
     """
-    shared = Routine(_redraw, [np.array([float(categories)])])
-    return [Move(shared, Kind.ELEMENT, index=slot.start + i) for i in range(slot.size)]
+    first = weighted_redraw(slot.start, 0, np.ones(categories))
+    return [replace(first, index=slot.start + i) for i in range(slot.size)]
+
+
+def weighted_redraw(element: int, lowest: float, weights: Floats) -> Move:
+    """Draw one element afresh: ``lowest + i`` in proportion to ``weights[i]``."""
+    arrays = [np.array([float(lowest)]), np.cumsum(weights), np.log(weights / weights.sum())]
+    return Move(Routine(_redraw, arrays), Kind.ELEMENT, index=element, narrowest=1.0, widest=1.0)
 
 
 def transfers(slot: Slot, spread: Floats) -> list[Move]:
@@ -39,9 +46,10 @@ def transfers(slot: Slot, spread: Floats) -> list[Move]:
 
 @routine
 def _redraw(x: Floats, y: Floats, context: int, rng: Rng, index: int, width: float) -> Pair:
-    categories = vector(context, 0)[0]
-    y[index] = math.floor(uniform(rng) * categories)
-    return -math.log(categories), -math.log(categories)
+    lowest, logqs = vector(context, 0)[0], vector(context, 2)
+    old, new = int(x[index] - lowest), pick(vector(context, 1), uniform(rng))
+    y[index] = lowest + new
+    return logqs[new], logqs[old] if 0 <= old < len(logqs) else -np.inf
 
 
 @routine

@@ -11,8 +11,17 @@ from scipy.special import gammaln
 from pymc_mhext.arrays import Flags, Floats, Integers
 from pymc_mhext.kernel import GAUGE
 from pymc_mhext.move import Move
-from pymc_mhext.native.routine import Pair, Rng, Routine, keep_callees_private, matrix, routine, uniform, vector
-from pymc_mhext.proposals.numerics import dot, helper, pick
+from pymc_mhext.native.numerics import dot, helper, pick
+from pymc_mhext.native.routine import (
+    Pair,
+    Rng,
+    Routine,
+    keep_callees_private,
+    matrix,
+    routine,
+    uniform,
+    vector,
+)
 from pymc_mhext.proposals.warp import Warp, WarpArrays, find_warp, map_point
 from pymc_mhext.stats import Kind
 

@@ -6,8 +6,16 @@ import numpy as np
 
 from pymc_mhext.arrays import Flags, Floats, Integers
 from pymc_mhext.move import Move
-from pymc_mhext.native.routine import Pair, Rng, Routine, keep_callees_private, matrix, routine, vector
-from pymc_mhext.proposals.numerics import LOG_ROOT_TAU, dot, helper, log_rounded_normal
+from pymc_mhext.native.numerics import LOG_ROOT_TAU, dot, helper, log_rounded_normal
+from pymc_mhext.native.routine import (
+    Pair,
+    Rng,
+    Routine,
+    keep_callees_private,
+    matrix,
+    routine,
+    vector,
+)
 from pymc_mhext.stats import Kind
 
 _WIDEST_ANGLE = 2 * math.pi  # Any wider is no different, and tuning would widen it for ever.

@@ -9,6 +9,7 @@ from pytensor.graph.basic import Variable
 
 from pymc_mhext.arrays import Floats, Integers
 from pymc_mhext.move import Move
+from pymc_mhext.native.numerics import helper
 from pymc_mhext.native.routine import (
     Pair,
     Rng,
@@ -18,7 +19,6 @@ from pymc_mhext.native.routine import (
     integer_table,
     routine,
 )
-from pymc_mhext.proposals.numerics import helper
 from pymc_mhext.stats import Kind
 from pymc_mhext.target import Layout, Slot
 from pymc_mhext.target.identity import digest

@@ -13,8 +13,16 @@ import numpy as np
 from numba import njit
 
 from pymc_mhext.arrays import Flags, Floats, Integers
-from pymc_mhext.native.routine import Pair, Rng, Routine, integer_table, keep_callees_private, matrix, routine
-from pymc_mhext.proposals.numerics import helper
+from pymc_mhext.native.numerics import helper
+from pymc_mhext.native.routine import (
+    Pair,
+    Rng,
+    Routine,
+    integer_table,
+    keep_callees_private,
+    matrix,
+    routine,
+)
 
 type WarpArrays = tuple[Floats, Integers, Integers, Floats]
 

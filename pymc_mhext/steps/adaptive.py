@@ -74,6 +74,10 @@ class AdaptiveMH(MetropolisHastings):
         self._calls = np.inf
         if max_tuning_calls is not None:
             self._calls = read_count("max_tuning_calls", max_tuning_calls)
+            if self._calls < 2:
+                raise ValueError(
+                    "max_tuning_calls must be at least 2, which the start alone takes."
+                )
         steps = None if steps_per_draw == "auto" else steps_per_draw
         super().__init__(model, variables, "unconstrained", steps, **options)
 
@@ -86,7 +90,7 @@ class AdaptiveMH(MetropolisHastings):
             earlier = start.fit(draws, layout, fitted) if len(fitted) else None
 
         def tuner(chain: Chain, tune: int, disperse: bool) -> Tuner:
-            spare = int(min(self._calls - chain.calls, 100))
+            spare = int(np.clip(self._calls - chain.calls, 0, 100))
             if draws is not None and is_default_start(chain):
                 move_to_first(chain, chain.rng.permutation(draws)[:spare])
             elif disperse and spare > 20:

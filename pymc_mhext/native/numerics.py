@@ -39,7 +39,8 @@ def log_rounded_normal(step: float, width: float) -> float:
 @helper
 def pick(cumulative: Floats, u: float) -> int:
     """The first index whose cumulative weight exceeds the fraction ``u`` of the total."""
-    index = 0
-    while index < len(cumulative) - 1 and cumulative[index] <= u * cumulative[-1]:
-        index += 1
-    return index
+    low, high, threshold = 0, len(cumulative) - 1, u * cumulative[-1]
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if threshold < cumulative[middle] else (middle + 1, high)
+    return low
