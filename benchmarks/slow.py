@@ -90,8 +90,3 @@ def rows(seconds: float = 0.03) -> Iterator[tuple[str, float, str]]:
             yield "AdaptiveMH on 16 workers, ESS per second", lead, "emcee on the same pool"
         cost = np.median(saved, axis=0)[0] / pooled
         yield "AdaptiveMH on 16 workers with a checkpoint, time", cost, "no checkpoint"
-
-
-if __name__ == "__main__":
-    for label, ratio, baseline in rows():
-        print(f"{label}: {ratio:.3g} times {baseline}", flush=True)
