@@ -28,6 +28,7 @@ class Kind(IntEnum):
     GUIDED = 2
     ELEMENT = 3
     TRANSFER = 4
+    SCALING = 5
 
 
 class Reason(IntEnum):

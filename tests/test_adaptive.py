@@ -255,3 +255,42 @@ def test_the_fit_covers_both_sides_of_an_angles_cut():
         pm.VonMises("angle", np.pi, 200)
         estimate, error = mh.log_evidence(sample(mh.AdaptiveMH(), 2000, tune=1000, chains=2))
     assert abs(estimate) < 5 * error
+
+
+@pytest.mark.parametrize("size", [1, 8])
+def test_zero_inflated_counts(size):
+    with pm.Model() as model:
+        pm.ZeroInflatedPoisson("k", 0.6, 50, shape=size)
+    k = draws_of(model, draws=1000)["k"]
+    assert_mean(k[:, 0] == 0, 0.4)
+    assert_mean(k[:, -1], 30)
+
+
+def test_the_neck_of_a_centred_hierarchy():
+    y = np.random.default_rng(0).normal(0, 0.6, 15)
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("z", 0, pm.HalfNormal("t", 2), shape=15), 0.5, observed=y)
+    grid = np.linspace(0, 3, 3000, endpoint=False) + 0.0005
+    density = stats.norm.pdf(grid, 0, 2) * stats.norm.pdf(y[:, None], 0, np.hypot(grid, 0.5)).prod(
+        0
+    )
+    t = np.exp(draws_of(model, draws=4000)["t_log__"])
+    assert_mean(t, np.average(grid, weights=density))
+    assert_mean(t < 0.02, np.average(grid < 0.02, weights=density))
+
+
+def test_a_multinomial_with_an_unknown_total_is_refused():
+    with pm.Model():
+        pm.Multinomial("k", pm.Poisson("n", 20), [0.2, 0.8])
+        for step in mh.AdaptiveMH, mh.RandomWalkMH:
+            with pytest.raises(ValueError, match="total of 'k' depends on 'n'"):
+                step()
+
+
+def test_missed_support_that_only_another_steps_variable_opens():
+    with pytest.raises(ValueError, match="misses part"):
+        mh.IndependentMH(model=models.pair(), proposal={"b": stats.uniform(-2.5, 5)})
+    with pm.Model():
+        pm.Binomial("k", pm.Poisson("n", 10), 0.9)
+        with pytest.raises(ValueError, match=r"misses part.* at k = 1\d,"):
+            mh.IndependentMH(proposal={"k": stats.randint(0, 11)})

@@ -48,6 +48,7 @@ class Learner:
         doubt = ""
         if earlier is not None:
             self._begin(Fitter(self._chain, self._repertoire.fitted, earlier))
+            self._repertoire.survey_integers(self._affordable() / 3 if self._tune else 0)
         elif self._tune:
             yield from self._explore()
         else:
@@ -76,8 +77,12 @@ class Learner:
             # The search holds some variables still, so they must first reach typical values.
             yield from self._round(int(min(40 * layout.size, self._affordable() / 4)), share=0.1)
             self._rounds.clear()
-        if not len(fitted):
-            return
+        if len(fitted):
+            self._make_first_fit()
+        repertoire.survey_integers(self._affordable() / 3)
+
+    def _make_first_fit(self) -> None:
+        chain, repertoire, fitted = self._chain, self._repertoire, self._repertoire.fitted
         search = Search(chain, fitted, repertoire.widths, self._affordable() / 2)
         if modes := [] if chain.noisy or self._affordable() < 10 else search.run():
             chain.jump(modes[0].point, chain.evaluate(modes[0].point[None])[0])
@@ -85,7 +90,6 @@ class Learner:
         else:
             guess = single_component(chain.current[fitted], np.diag(repertoire.widths[fitted]), 4.5)
             self._begin(Fitter(chain, fitted, guess))
-        repertoire.survey_integers(self._affordable() / 3)
 
     def _begin(self, fitter: Fitter) -> None:
         self.fitter = fitter
@@ -96,18 +100,15 @@ class Learner:
         chain, rounds = self._chain, self._rounds
         length = (150 + 25 * chain.layout.size) * (1 if self._costly else 3)
         while (yield from self._round(length, share=0.25)):
-            if has_run_away(chain.layout, chain.current):
+            if self._has_run_away():
                 return IMPROPER
             if self._has_settled():
                 return ""
             length = int(length * (2 if length < 20 * rounds[-1].time else 1.4))
         if rounds and rounds[-1].length > 25 * rounds[-1].time:
             return ""
-        if (
-            rounds
-            and (rounds[-1].spread > 30 * rounds[0].spread).any()
-            and is_flat(chain.layout.model)
-        ):
+        grew = rounds and (rounds[-1].spread > 30 * rounds[0].spread).any()
+        if grew and is_flat(chain.layout.model):
             return IMPROPER
         remedy = "max_tuning_calls" if self._affordable() < 20 else "tune"
         return f"Tuning ended before the chain mixed well. Check R-hat, and raise {remedy}."
@@ -137,34 +138,40 @@ class Learner:
         return True
 
     def _learn(self, history: History, length: int) -> None:
-        chain, repertoire, states = self._chain, self._repertoire, history.states
+        states = history.states
         centred = states - states.mean(axis=0)
-        both = autocorrelation_times(np.hstack([centred, abs(centred)])).reshape(2, -1)
+        times = autocorrelation_times(np.hstack([centred, abs(centred)])).reshape(2, -1)
         # An integer that is certain of its value never moves, and that is no fault.
-        both[:, chain.layout.integers & (states == states[0]).all(axis=0)] = 1.0
-        time = float(both.max()) * history.every
-        repertoire.rebalance(states, both.max(axis=0))
-        if (fitter := self.fitter) is not None and not has_run_away(chain.layout, chain.current):
-            fitted, log_evidence = repertoire.fitted, None
-            sample = Sample.of_draws(states[:, fitted], len(states) / both[0, fitted].mean())
-            if self._alone and len(fitted) == chain.layout.size:
-                points, log_weights = history.candidates()
-                candidates = Sample.of_candidates(points, log_weights, fitter.proposal)
-                if candidates.size > max(sample.size / 2, 20) and fitter.reaches(
-                    states, candidates
-                ):
-                    sample = candidates
-                    if not chain.noisy:
-                        log_evidence = np.logaddexp.reduce(log_weights) - np.log(len(log_weights))
-                    if repertoire.acceptance > 0.4:
-                        time = max(
-                            time / 3, independence_time(points, log_weights, chain.shares[0])
-                        )
-            fitter.improve(sample, states, repertoire.acceptance, self._affordable() / 2)
-            repertoire.adopt(fitter.fit, fitter.proposal, log_evidence)
-        self._rounds.append(
-            Round(length, time, np.subtract(*np.quantile(states, [0.85, 0.15], axis=0)))
-        )
+        times[:, self._chain.layout.integers & (states == states[0]).all(axis=0)] = 1.0
+        self._repertoire.rebalance(states, times.max(axis=0))
+        time = float(times.max()) * history.every
+        if self.fitter is not None and not self._has_run_away():
+            size = len(states) / times[0, self._repertoire.fitted].mean()
+            time = self._refit(self.fitter, history, size, time)
+        low, high = np.quantile(states, [0.15, 0.85], axis=0)
+        self._rounds.append(Round(length, time, high - low))
+
+    def _refit(self, fitter: Fitter, history: History, size: float, time: float) -> float:
+        """Refit from states worth ``size`` draws, or from candidates, which also refine ``time``."""
+        chain, repertoire, states = self._chain, self._repertoire, history.states
+        sample, log_evidence = Sample.of_draws(states[:, repertoire.fitted], size), None
+        if self._alone and len(repertoire.fitted) == chain.layout.size:
+            points, log_weights = history.candidates()
+            candidates = Sample.of_candidates(points, log_weights, fitter.proposal)
+            if candidates.size > max(size / 2, 20) and fitter.reaches(states, candidates):
+                sample = candidates
+                if not chain.noisy:
+                    log_evidence = np.logaddexp.reduce(log_weights) - np.log(len(log_weights))
+                if repertoire.acceptance > 0.4:
+                    time = max(time / 3, independence_time(points, log_weights, chain.shares[0]))
+        fitter.improve(sample, states, repertoire.acceptance, self._affordable() / 2)
+        repertoire.adopt(fitter.fit, fitter.proposal, log_evidence)
+        return time
+
+    def _has_run_away(self) -> bool:
+        # A proper posterior may lie that far out too, but then the fit describes it.
+        chain = self._chain
+        return self._repertoire.acceptance < 0.5 and has_run_away(chain.layout, chain.current)
 
     def _has_settled(self) -> bool:
         """Whether the spread is steady, and more tuning would cost more than it could save."""

@@ -4,32 +4,31 @@ from dataclasses import replace
 
 import numpy as np
 from scipy.linalg.lapack import dtrtri
-from scipy.special import softmax
 
-from pymc_mhext.adaptation.starts import bounded_values, prior_along
+from pymc_mhext.adaptation.redraws import informed_redraws
 from pymc_mhext.adaptation.walk import BEST_WIDTH, NOISY_GOAL, integer_walks
 from pymc_mhext.arrays import Floats, Integers
 from pymc_mhext.chain import Chain
 from pymc_mhext.move import Move, TallyRow, Trap
-from pymc_mhext.proposals.discrete import weighted_redraw
 from pymc_mhext.proposals.mixture import Mixture, guided_walk, independence_move, lower_root
 from pymc_mhext.proposals.normal import best_acceptance, element_walks, joint_walk
+from pymc_mhext.proposals.scaling import rescaling
 from pymc_mhext.stats import Kind
 from pymc_mhext.target import Layout
-from pymc_mhext.target.variables import keeps_sum
+from pymc_mhext.target.hierarchy import find_groups
 
 _MOST_FITTED_INTEGERS = 6
 _GUIDED_ACCEPTANCE = 0.35
 _OTHER_WIDTHS = {Kind.GUIDED: (0.3,), Kind.WALK: (0.1, 0.01), Kind.ELEMENT: (0.1, 0.01, 6.0)}
 _OTHER_SHARE = 0.15
 _REDRAW_SHARE = 0.25
-_UNIFORM_PART = 0.3
+_SCALING_SHARE = 0.2
 _TRAP_LEVEL = 1.5  # The log of a weight, relative to the mean one.
 
 
 def fitted_elements(layout: Layout) -> Integers:
     """The elements that the mixture covers: the continuous ones, and integers if they are few."""
-    free = layout.integers & ~layout.mask(lambda slot: keeps_sum(slot.variable))
+    free = layout.integers & ~layout.summed
     return np.flatnonzero(~layout.integers | (free & (free.sum() <= _MOST_FITTED_INTEGERS)))
 
 
@@ -40,10 +39,11 @@ def repertoire_tallies(layout: Layout) -> list[TallyRow]:
         rows += [TallyRow(Kind.INDEPENDENCE, fitted), TallyRow(Kind.GUIDED, fitted)]
     if continuous := int((~layout.integers).sum()):
         rows.append(TallyRow(Kind.WALK, continuous))
-    summed = [keeps_sum(slot.variable) for slot in layout.slots]
-    if not all(summed):
+    if groups := find_groups(layout):
+        rows.append(TallyRow(Kind.SCALING, 1 + len(groups[0].fixed_location)))
+    if not layout.summed.all():
         rows.append(TallyRow(Kind.ELEMENT, 1))
-    return rows + [TallyRow(Kind.TRANSFER, 2)] * any(summed)
+    return rows + [TallyRow(Kind.TRANSFER, 2)] * bool(layout.summed.any())
 
 
 class Repertoire:
@@ -56,7 +56,9 @@ class Repertoire:
         self._unfitted = np.setdiff1d(np.arange(layout.size), self.fitted)
         self._singles = _single_moves(layout, np.ones(layout.size))
         self._joint: dict[Kind, Move] = {}
+        self._scalings = [rescaling(group) for group in find_groups(layout)]
         self._redraws: list[Move] = []
+        self._log_evidence: float | None = None
         self._shares = {Kind.INDEPENDENCE: 0.7, Kind.GUIDED: 0.1, Kind.WALK: 0.1, Kind.ELEMENT: 0.1}
         self._unfitted_share = len(self._unfitted) / (
             len(self._unfitted) + min(len(self.fitted), 8)
@@ -92,42 +94,28 @@ class Repertoire:
         self._chain.inverse_scale[self.fitted] = emphasis / np.linalg.norm(root, axis=1)
 
     def survey_integers(self, calls: float) -> None:
-        """Try every value of each bounded integer, whose likely values may lie far apart."""
-        chain = self._chain
-        for element in self.fitted[chain.layout.integers[self.fitted]]:
-            values = bounded_values(chain, element)
-            if len(values) <= 2:
-                continue
-            prior = prior_along(chain, element, values - chain.current[element])
-            plausible = values[prior > prior.max() - 25]
-            weights = np.full(int(np.ptp(values)) + 1, _UNIFORM_PART / len(values))
-            if len(plausible) <= calls and not chain.noisy:
-                points = np.tile(chain.current[: chain.layout.size], (len(plausible), 1))
-                points[:, element], calls = plausible, calls - len(plausible)
-                heights = np.nan_to_num(chain.evaluate(points)[:, 0], nan=-1e300, neginf=-1e300)
-                # The other variables will move, so the odds are tempered.
-                weights[(plausible - values[0]).astype(int)] += softmax(heights / 2)
-            self._redraws.append(weighted_redraw(element, values[0], weights))
+        """Add a redraw for each integer whose likely values may lie far apart."""
+        self._redraws = informed_redraws(self._chain, self.fitted, calls)
 
     def install(self, steering: bool) -> None:
         """Have the chain use these moves: with widths that adapt, or frozen."""
-        moves = [*self._joint.values(), *self._singles]
+        moves = [*self._joint.values(), *self._singles, *self._scalings, *self._redraws]
         for move in moves:
             move.goal = self._goal(move) if steering else 0.0
             move.turns = min(move.turns, 20.0) + 4 * bool(self._joint)
-        if not self._joint:
-            self._chain.use(moves, shares=None if steering else self._priorities)
-            return
-        singles = self._priorities.copy()
-        singles[self.fitted] *= self._shares[Kind.ELEMENT] / singles[self.fitted].sum()
-        joint = np.array([self._shares[kind] for kind in self._joint])
-        if len(self._unfitted):
+        singles = self._priorities / self._priorities.sum()
+        if self._joint:
+            singles[self.fitted] *= self._shares[Kind.ELEMENT] / singles[self.fitted].sum()
+        if self._joint and len(self._unfitted):
             odds = self._unfitted_share / (1 - self._unfitted_share)
             singles[self._unfitted] *= odds / singles[self._unfitted].sum()
-        redraws = np.full(len(self._redraws), _REDRAW_SHARE) / max(1, len(self._redraws))
-        self._use_with_other_widths(
-            moves + self._redraws, np.concatenate([joint, singles, redraws])
-        )
+        # Where the data pin the members down, a scaling must be tiny and is of no use.
+        scalings = [
+            _SCALING_SHARE * min(m.width, 1) ** 2 / len(self._scalings) for m in self._scalings
+        ]
+        redraws = [max(_REDRAW_SHARE / len(self._redraws), singles[m.index]) for m in self._redraws]
+        joint = [self._shares[kind] for kind in self._joint]
+        self._use_with_other_widths(moves, np.concatenate([joint, singles, scalings, redraws]))
 
     def _use_with_other_widths(self, moves: list[Move], shares: Floats) -> None:
         """A width that suits the bulk fails in a funnel's neck or mouth, so also try others."""

@@ -17,6 +17,7 @@ from pymc_mhext.target import Layout, Target
 
 _TOLERATED = 1e-4
 _PROBES = 600
+_STARTS = 30
 _POINTS = 20_000
 _SCALES = np.geomspace(0.1, 30, 6)
 
@@ -44,16 +45,16 @@ def _probes(target: Target, draws: Floats, start: Floats, rng: np.random.Generat
     values = layout.values_from_states(draws)
     values = np.where(np.isfinite(values).all(axis=1, keepdims=True), values, layout.default_values)
     scales = rng.choice(_SCALES, (len(values), 1))
-    noise = scales * rng.normal(size=values.shape) * (np.arange(len(whole)) < layout.value_size)
-    alone = noise * (
-        rng.integers(layout.value_size, size=(len(values), 1)) == np.arange(len(whole))
-    )
+    noise = scales * rng.normal(size=values.shape)
+    alone = noise * (rng.integers(len(whole), size=(len(values), 1)) == np.arange(len(whole)))
     differences = np.ceil(scales) * (values - rng.permutation(values))
-    nudged = np.vstack([values + differences, values + alone, layout.default_values + noise])
+    # The other steps' variables move too, and may open up more of the support.
+    nudges = (differences, alone, noise, abs(noise), layout.default_values - values + noise)
+    nudged = np.vstack([values + nudge for nudge in nudges])
     states = np.vstack([start, layout.states_from_values(np.where(whole, np.rint(nudged), nudged))])
-    # Far out, a density may underflow to zero, and the prior has no mass there anyway.
-    prior = np.nan_to_num(target.log_prior(states), nan=-np.inf, neginf=-np.inf)
-    return states[prior > prior.max() - 500]
+    prior, drawn = target.log_prior(states), target.log_prior(np.vstack([start, draws]))
+    # Far beyond its own draws, a proposal's density may merely have underflowed.
+    return states[prior > min(drawn[np.isfinite(drawn)], default=0.0) - 500]
 
 
 def _unreachable(proposal: UserProposal, states: Floats, rng: np.random.Generator) -> Flags:
@@ -69,7 +70,7 @@ def _weigh_gaps(
         variables = [layout.model.values_to_rvs[slot.variable] for slot in layout.value_slots]
         whole, ledger = Target(Layout(layout.model, variables, "unconstrained")), None
     chain = Chain(whole, repertoire_tallies(whole.layout), np.random.SeedSequence(0), ledger)
-    if not _start(chain, layout.values_from_states(starts[:100])):
+    if not _start(chain, layout.values_from_states(starts)):
         return  # The step's own chain will say why it cannot start.
 
     points, weigh = _pilot(chain)
@@ -87,13 +88,15 @@ def _weigh_gaps(
 
 
 def _start(chain: Chain, values: Floats) -> bool:
-    for row in values[np.isfinite(values).all(axis=1)]:
-        chain.place(row)
-        [density] = chain.evaluate(chain.current[None])
-        if np.isfinite(density.sum()):
-            chain.jump(chain.current.copy(), density)
-            return True
-    return False
+    """Begin at the best of the first few rows that the prior allows."""
+    states = chain.layout.states_from_values(values[np.isfinite(values).all(axis=1)])
+    states = states[chain.target.log_prior(states) > -np.inf][:_STARTS]
+    chain.place(chain.layout.default_values)
+    densities = chain.evaluate(states)
+    heights = np.nan_to_num(densities.sum(axis=1), nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
+    if found := bool((heights > -np.inf).any()):
+        chain.jump(states[heights.argmax()], densities[heights.argmax()])
+    return found
 
 
 def _pilot(chain: Chain) -> tuple[Floats, Callable[[Flags], tuple[float, int]]]:

@@ -138,7 +138,7 @@ def sweep_tallies(layout: Layout, fixed_scales: Floats | None) -> list[TallyRow]
     def width(elements: Flags) -> float:
         return np.nan if fixed_scales is None else np.exp(np.log(fixed_scales[elements]).mean())
 
-    continuous, summed = ~layout.integers, layout.mask(lambda slot: keeps_sum(slot.variable))
+    continuous, summed = ~layout.integers, layout.summed
     alone, rows = layout.integers & ~summed, []
     if continuous.any():
         rows.append(TallyRow(Kind.WALK, int(continuous.sum()), width(continuous)))

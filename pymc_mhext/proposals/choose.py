@@ -37,8 +37,9 @@ def _independent(given: Any, slots: Sequence[Slot], layout: Layout) -> UserPropo
         return handwritten(given, slots, walk=False, symmetric=False)
     raise TypeError(
         f"{label_of(slots)} must be a PyMC distribution such as pm.Normal.dist(0, 1), a frozen "
-        f"SciPy one, an object with sample(rng) and logpdf(x), or an earlier run, not {given!r}. "
-        "A proposal that depends on the current value belongs in RandomWalkMH."
+        f"SciPy one, or an object with sample(rng) and logpdf(x), not {given!r:.80}. An earlier "
+        "run cannot go inside a dict, and a proposal that depends on the current value belongs in "
+        "RandomWalkMH."
     )
 
 

@@ -1,5 +1,6 @@
 """Reading the draws of an earlier run, as a start or as a proposal."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,11 +44,12 @@ class EarlierRun:
             )
         self._argument, self._draws = argument, {}
         for name in (v.name for v in model.free_RVs if v.name in posterior.data_vars):
-            array = posterior[name]
-            for dim in {"chain", "draw"}.difference(array.dims):
-                array = array.expand_dims(dim)
-            values = array.transpose("chain", "draw", ...).values
-            values = values.reshape(-1, *values.shape[2:])
+            dims = [dim for dim in ("chain", "draw", "sample") if dim in posterior[name].dims]
+            values = posterior[name].transpose(*dims, ...).values
+            count, shape = math.prod(values.shape[: len(dims)]), values.shape[len(dims) :]
+            if count < _FEWEST_DRAWS:
+                raise ValueError(f"{argument} has {count} draws, and a fit needs {_FEWEST_DRAWS}.")
+            values = values.reshape(count, *shape)
             self._draws[name] = values[:: max(1, len(values) // _MOST_DRAWS)].astype(float)
 
     def digest(self) -> str:

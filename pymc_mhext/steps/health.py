@@ -53,9 +53,10 @@ def _problems(chain: Chain, tuning: Tuning | None, weights: list[Floats]) -> Ite
         )
     if tuning is not None and tuning.doubt:
         yield tuning.doubt
-    if has_run_away(layout, chain.current):
+    learned = tuning is not None and bool(tuning.choices)
+    if not learned and has_run_away(layout, chain.current):
         yield IMPROPER
-    elif tuning is not None and (slow := _poor_acceptance(chain)):
+    elif tuning is not None and not tuning.doubt and (slow := _poor_acceptance(chain, learned)):
         yield slow
     elif weights and len(chain.moves) == 1 and tails_too_light(np.concatenate(weights)):
         yield (
@@ -65,7 +66,7 @@ def _problems(chain: Chain, tuning: Tuning | None, weights: list[Floats]) -> Ite
         )
 
 
-def _poor_acceptance(chain: Chain) -> str:
+def _poor_acceptance(chain: Chain, learned: bool) -> str:
     if not any(move.proposed for move in chain.moves):
         stuck = chain.counters[Counter.TIME] > _FEWEST_PROPOSALS
         return "The chain never moved: every candidate equalled the current state." * bool(stuck)
@@ -92,10 +93,12 @@ def _poor_acceptance(chain: Chain) -> str:
         return f"{opening} Propose larger steps." * (kinds == {Kind.WALK} and _diffused(chain))
     if kinds == {Kind.INDEPENDENCE}:
         return (
-            f"{opening} The proposal is far from the posterior: centre it there and make it a "
-            "little wider than the posterior, or use AdaptiveMH."
+            f"{opening} The proposal is unlike the posterior: centre it there and make it a "
+            "little wider in every direction, or use AdaptiveMH."
         )
-    return f"{opening} Propose smaller steps, raise tune, or reparametrise the model."
+    if learned:
+        return f"{opening} Unless its integers are nearly certain, raise tune or reparametrise."
+    return f"{opening} Propose smaller steps, or raise tune."
 
 
 def _diffused(chain: Chain) -> bool:

@@ -20,7 +20,7 @@ from pytensor.graph.traversal import ancestors
 from pymc_mhext.arrays import Flags, Floats, Point
 from pymc_mhext.native.graphs import compile_graph
 from pymc_mhext.native.routine import Routine
-from pymc_mhext.target.variables import is_circular, is_integer
+from pymc_mhext.target.variables import is_circular, is_integer, keeps_sum, require_fixed_total
 
 type Space = Literal["natural", "unconstrained"]
 
@@ -113,6 +113,18 @@ class Layout:
     def angles(self) -> Flags:
         return self.mask(lambda slot: is_circular(self.transform(slot.variable)))
 
+    def is_log(self, slot: Slot) -> bool:
+        """Whether the state holds the logarithm of this variable."""
+        name = getattr(self.transform(slot.variable), "name", None)
+        return name == "log" and self.space == "unconstrained"
+
+    @cached_property
+    def summed(self) -> Flags:
+        """The elements whose sum is fixed, which a step must keep to."""
+        for variable in filter(keeps_sum, self.variables):
+            require_fixed_total(self.model, variable)
+        return self.mask(lambda slot: keeps_sum(slot.variable))
+
     def free_size(self, slot: Slot) -> int:
         """How many of a variable's elements can vary freely: a simplex has one fewer."""
         return self._value_slot[slot.variable].size
@@ -199,7 +211,10 @@ class Layout:
         """The step's variables at a state, for a message."""
         [natural] = self.natural_from_states(state[None])
         with np.printoptions(precision=6, threshold=12, linewidth=10_000):
-            text = ", ".join(f"{s.name} = {s.view(natural)}" for s in self.natural_slots)
+            whole = np.nan_to_num(natural).clip(-1e18, 1e18).astype(int)
+            text = ", ".join(
+                f"{s.name} = {s.view(whole if s.integer else natural)}" for s in self.natural_slots
+            )
         return text.replace("\n", "")
 
     @cached_property

@@ -22,7 +22,6 @@ def is_flat(model: pm.Model) -> bool:
 
 def has_run_away(layout: Layout, state: Floats) -> bool:
     """Whether a chain under a flat prior has reached absurd values."""
-    logs = layout.mask(lambda slot: getattr(layout.transform(slot.variable), "name", "") == "log")
-    limits = np.where(logs & (layout.space == "unconstrained"), 3 * np.log(_RUNAWAY), _RUNAWAY)
+    limits = np.where(layout.mask(layout.is_log), 3 * np.log(_RUNAWAY), _RUNAWAY)
     own = state[: layout.size]
     return bool(((own > limits) | (own < -_RUNAWAY)).any()) and is_flat(layout.model)

@@ -64,14 +64,25 @@ def is_circular(transform: Any) -> bool:
 
 def keeps_sum(variable: Variable) -> bool:
     """Whether the prior fixes the sum along the last axis, so no element can change alone."""
-    return _family(variable) in _SUM_KEEPING
+    return family(variable) in _SUM_KEEPING
+
+
+def require_fixed_total(model: pm.Model, variable: Variable) -> None:
+    """Raise if a variable keeps a sum that is itself unknown, since neither could then change."""
+    total = variable.owner.op.dist_params(variable.owner)[0]
+    if parents := [v for v in ancestors([total], blockers=model.basic_RVs) if v in model.free_RVs]:
+        raise ValueError(
+            f"The total of {variable.name!r} depends on {list_names(parents)}, and neither can "
+            "change without the other. Give RandomWalkMH a proposal that moves both, or model "
+            "the cells as separate counts."
+        )
 
 
 def count_categories(variable: Variable) -> int:
     """How many unordered values, from zero up, the variable takes. Zero if it has an order."""
-    if _family(variable) == "bernoulli":
+    if family(variable) == "bernoulli":
         return 2
-    if _family(variable) == "categorical" and isinstance(variable.owner.op, RandomVariable):
+    if family(variable) == "categorical" and isinstance(variable.owner.op, RandomVariable):
         [p] = variable.owner.op.dist_params(variable.owner)
         return p.type.shape[-1] or int(p.shape[-1].eval(mode="FAST_COMPILE"))
     return 0
@@ -81,7 +92,7 @@ def prior_normalisation(model: pm.Model) -> Evidence:
     """Whether the prior is known to integrate to one over the region that is sampled."""
     # Distributions nested in another, such as a random walk's first step, count too.
     parts = [v for v in ancestors(model.free_RVs, blockers=model.observed_RVs) if v.owner]
-    if any(_family(part) in _IMPROPER for part in parts):
+    if any(family(part) in _IMPROPER for part in parts):
         return Evidence.IMPROPER_PRIOR
     unknown = any(isinstance(part.owner.op, _UNVERIFIED) for part in parts)
     if unknown or not all(_covers_support(v, model.rvs_to_transforms[v]) for v in model.free_RVs):
@@ -103,7 +114,8 @@ def _describe(transform: Any) -> tuple[Any, Any]:
     return getattr(transform, "name", None), getattr(bounds, "__code__", None)
 
 
-def _family(variable: Variable) -> str:
+def family(variable: Variable) -> str:
+    """The name of the variable's distribution."""
     op = variable.owner.op
     return str(getattr(getattr(op, "core_op", op), "name", "") or "")
 
