@@ -294,3 +294,11 @@ def test_missed_support_that_only_another_steps_variable_opens():
         pm.Binomial("k", pm.Poisson("n", 10), 0.9)
         with pytest.raises(ValueError, match=r"misses part.* at k = 1\d,"):
             mh.IndependentMH(proposal={"k": stats.randint(0, 11)})
+
+
+def test_rounding_noise_at_absurd_values_is_no_mode():
+    y = np.random.default_rng(0).standard_t(4, size=300)
+    with pm.Model() as model:
+        pm.StudentT("y", nu=pm.HalfCauchy("nu", 5), sigma=pm.HalfCauchy("sigma", 1), observed=y)
+    for seed in range(8):
+        assert np.exp(draws_of(model, seed, draws=500)["nu_log__"]).max() < 1000

@@ -26,7 +26,8 @@ from pymc_mhext.adaptation.slopes import match_slopes
 from pymc_mhext.adaptation.straighten import fit_warp
 from pymc_mhext.move import Trap
 from pymc_mhext.proposals.discrete import weighted_redraw
-from pymc_mhext.proposals.mixture import Mixture, blend, guided_walk, independence_move
+from pymc_mhext.proposals.mixture import Mixture, blend
+from pymc_mhext.proposals.mixture_moves import guided_walk, independence_move
 from pymc_mhext.proposals.normal import joint_walk
 from pymc_mhext.proposals.scaling import rescaling
 from pymc_mhext.proposals.warp import Warp
@@ -50,7 +51,8 @@ WARPED = Mixture(
     dofs=np.array([4.0, 12.0]),
     warp=WARP,
 )
-POOR = blend((0.8, WARPED), (0.2, replace(single_component(np.ones(2), np.eye(2), 3), bare=True)))
+BARE = replace(single_component(np.ones(2), np.eye(2), 3), bare=True)
+POOR = replace(blend((0.8, WARPED), (0.2, BARE)), fence=np.array([[-1, -2], [1.5, 1], [1.0, 2]]))
 
 
 def starts(model, size=4000):

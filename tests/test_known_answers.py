@@ -55,7 +55,7 @@ def test_gamma_with_the_proposal_that_fails_is_reported(caplog):
     _, accepted = draws_and_acceptance(step, "theta", 100_000, initvals={"theta": 3})
     assert_mean(accepted, 0.0044)
     assert caplog.text.count("hardly moved") == 1
-    assert "far from the posterior" in caplog.text
+    assert "unlike the posterior" in caplog.text
 
 
 def test_gamma_without_the_hastings_term_is_another_gamma():

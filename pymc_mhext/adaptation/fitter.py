@@ -10,6 +10,7 @@ from pymc_mhext.adaptation.search import Mode
 from pymc_mhext.adaptation.slopes import match_slopes, measure_slopes
 from pymc_mhext.arrays import Floats, Integers
 from pymc_mhext.chain import Chain
+from pymc_mhext.proposals.fence import fence_around
 from pymc_mhext.proposals.mixture import Mixture, blend
 
 _ROUNDS_KEPT = 4
@@ -25,7 +26,7 @@ class Fitter:
         self._chain, self._elements = chain, elements
         self._modes = first if modes else None
         self._samples: list[Sample] = []
-        self._use(first)
+        self._use(first, first.unwarped.means)
 
     @classmethod
     def from_modes(cls, chain: Chain, elements: Integers, modes: list[Mode]) -> "Fitter":
@@ -50,25 +51,28 @@ class Fitter:
         pooled, size = pool(self._samples, chain.rng), len(self._elements)
         scarce = pooled.size < 0.6 * size * (size + 3)
         smooth = chain.layout.covers_model and not (chain.noisy or chain.layout.integers.any())
+        use_slopes = scarce and smooth and acceptance < 0.3
         # A sample can be degenerate, as from a chain that is stuck. The old fit is then the best.
         with suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
-            fit = (
-                self._from_slopes(states, calls)
-                if scarce and smooth and acceptance < 0.3
-                else self.fit
-            )
+            fit = self._from_slopes(states, calls) if use_slopes else self.fit
             warps = [True] if self._modes is None or self.fit.warp.leads else [False, True]
             fit, score = max((refit(fit, pooled, warp) for warp in warps), key=lambda pair: pair[1])
             if np.isfinite(score) and np.isfinite(fit.unwarped.log_determinants).all():
-                self._use(fit)
+                self._use(fit, pooled.points)
 
     def reaches(self, states: Floats, candidates: Sample) -> bool:
         """Whether the candidates show all that the chain saw, or its walks went where none did."""
         lowest = self.proposal.logpdf(candidates.points).min()
         return bool(np.mean(self.proposal.logpdf(states) < lowest) < 0.02)
 
-    def _use(self, fit: Mixture) -> None:
-        self.fit, self.proposal = fit, defended(fit, self._modes)
+    def _use(self, fit: Mixture, seen: Floats) -> None:
+        plain = blend((1.0, fit.unwarped), (1.0, self._modes)) if self._modes else fit.unwarped
+        reach = 3.5 * np.linalg.norm(plain.roots, axis=2)
+        ends = np.vstack([seen, plain.means - reach, plain.means + reach])
+        fence = fence_around(ends.min(axis=0), ends.max(axis=0))
+        self.fit, self.proposal = fit, replace(defended(fit, self._modes), fence=fence)
+        # Where a warp may be wrong, the guided walk needs the unwarped components too.
+        self.guide = self.proposal if fit.warp.leads else replace(fit, fence=fence)
 
     def _from_slopes(self, states: Floats, calls: float) -> Mixture:
         """Refit the component that the states lie in."""

@@ -93,7 +93,7 @@ class Learner:
 
     def _begin(self, fitter: Fitter) -> None:
         self.fitter = fitter
-        self._repertoire.adopt(fitter.fit, fitter.proposal)
+        self._repertoire.adopt(fitter)
 
     def _refine(self) -> Generator[Window, None, str]:
         """Run ever longer rounds until they settle. Returns what to warn of, if anything."""
@@ -105,7 +105,7 @@ class Learner:
             if self._has_settled():
                 return ""
             length = int(length * (2 if length < 20 * rounds[-1].time else 1.4))
-        if rounds and rounds[-1].length > 25 * rounds[-1].time:
+        if sum(past.length / past.time for past in rounds) > 40:
             return ""
         grew = rounds and (rounds[-1].spread > 30 * rounds[0].spread).any()
         if grew and is_flat(chain.layout.model):
@@ -152,7 +152,7 @@ class Learner:
         self._rounds.append(Round(length, time, high - low))
 
     def _refit(self, fitter: Fitter, history: History, size: float, time: float) -> float:
-        """Refit from states worth ``size`` draws, or from candidates, which also refine ``time``."""
+        """Refit from states worth ``size`` draws, or from candidates, which refine ``time``."""
         chain, repertoire, states = self._chain, self._repertoire, history.states
         sample, log_evidence = Sample.of_draws(states[:, repertoire.fitted], size), None
         if self._alone and len(repertoire.fitted) == chain.layout.size:
@@ -165,7 +165,7 @@ class Learner:
                 if repertoire.acceptance > 0.4:
                     time = max(time / 3, independence_time(points, log_weights, chain.shares[0]))
         fitter.improve(sample, states, repertoire.acceptance, self._affordable() / 2)
-        repertoire.adopt(fitter.fit, fitter.proposal, log_evidence)
+        repertoire.adopt(fitter, log_evidence)
         return time
 
     def _has_run_away(self) -> bool:

@@ -20,14 +20,14 @@ def informed_redraws(chain: Chain, fitted: Integers, calls: float) -> list[Move]
     Up to ``calls`` go on trying the former's values. The latter's odds come from the prior alone.
     """
     moves, limit = [], chain.calls + calls
-    for element in np.flatnonzero(chain.layout.integers & ~chain.layout.summed):
+    for element in np.flatnonzero(chain.layout.integers & ~chain.layout.summed).tolist():
         bounded = element in fitted and len(values := bounded_values(chain, element)) > 2
         if not bounded and not len(values := _between_peaks(chain, element)):
             continue
         heights = prior_along(chain, element, values - chain.current[element])
         plausible = heights > heights.max() - _IMPLAUSIBLE
         if bounded and not chain.noisy and chain.calls + plausible.sum() <= limit:
-            points = np.tile(chain.current[: chain.layout.size], (plausible.sum(), 1))
+            points = np.tile(chain.current[: chain.layout.size], (int(plausible.sum()), 1))
             points[:, element] = values[plausible]
             heights = np.full(len(values), -np.inf)
             heights[plausible] = chain.evaluate(points)[:, 0]
@@ -40,7 +40,7 @@ def informed_redraws(chain: Chain, fitted: Integers, calls: float) -> list[Move]
 
 
 def _between_peaks(chain: Chain, element: int) -> Floats:
-    """The values that span the prior's peaks, as a zero-inflated count has, or none if it has one."""
+    """The values that span the prior's peaks, if it has several as a zero-inflated count does."""
     here = chain.current[element]
     values = np.unique(np.concatenate([here - _STRIDES, here + _STRIDES, [here, 0]]))
     prior = prior_along(chain, element, values - here)

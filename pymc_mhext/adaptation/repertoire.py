@@ -5,12 +5,14 @@ from dataclasses import replace
 import numpy as np
 from scipy.linalg.lapack import dtrtri
 
+from pymc_mhext.adaptation.fitter import Fitter
 from pymc_mhext.adaptation.redraws import informed_redraws
 from pymc_mhext.adaptation.walk import BEST_WIDTH, NOISY_GOAL, integer_walks
 from pymc_mhext.arrays import Floats, Integers
 from pymc_mhext.chain import Chain
 from pymc_mhext.move import Move, TallyRow, Trap
-from pymc_mhext.proposals.mixture import Mixture, guided_walk, independence_move, lower_root
+from pymc_mhext.proposals.mixture import lower_root
+from pymc_mhext.proposals.mixture_moves import guided_walk, independence_move
 from pymc_mhext.proposals.normal import best_acceptance, element_walks, joint_walk
 from pymc_mhext.proposals.scaling import rescaling
 from pymc_mhext.stats import Kind
@@ -19,7 +21,7 @@ from pymc_mhext.target.hierarchy import find_groups
 
 _MOST_FITTED_INTEGERS = 6
 _GUIDED_ACCEPTANCE = 0.35
-_OTHER_WIDTHS = {Kind.GUIDED: (0.3,), Kind.WALK: (0.1, 0.01), Kind.ELEMENT: (0.1, 0.01, 6.0)}
+_OTHER_WIDTHS = {Kind.GUIDED: (0.3,), Kind.WALK: (0.1, 0.01), Kind.ELEMENT: (0.1, 0.01)}
 _OTHER_SHARE = 0.15
 _REDRAW_SHARE = 0.25
 _SCALING_SHARE = 0.2
@@ -71,15 +73,14 @@ class Repertoire:
         """About each element's standard deviation when the others are held still."""
         return np.array([move.width for move in self._singles]) / BEST_WIDTH
 
-    def adopt(self, fit: Mixture, proposal: Mixture, log_evidence: float | None = None) -> None:
-        """Rebuild the joint moves from a fit, and from the same with its defensive components."""
-        layout, old, root = self._chain.layout, self._joint, fit.unwarped.within_root
+    def adopt(self, fitter: Fitter, log_evidence: float | None = None) -> None:
+        """Rebuild the joint moves from the latest fit. With the evidence, traps can be told."""
+        layout, old, root = self._chain.layout, self._joint, fitter.fit.unwarped.within_root
         width = old[Kind.GUIDED].width if old else min(0.8, 3 / np.sqrt(len(self.fitted)))
         self._log_evidence = log_evidence
-        guide = proposal if fit.warp.leads else fit
         self._joint = {
-            Kind.INDEPENDENCE: independence_move(proposal, self.fitted, layout.integers),
-            Kind.GUIDED: guided_walk(guide, self.fitted, layout.integers, width),
+            Kind.INDEPENDENCE: independence_move(fitter.proposal, self.fitted, layout.integers),
+            Kind.GUIDED: guided_walk(fitter.guide, self.fitted, layout.integers, width),
         }
         if size := len(self._continuous):
             width = min(BEST_WIDTH / np.sqrt(size), old[Kind.WALK].width if old else np.inf)
@@ -121,9 +122,11 @@ class Repertoire:
         """A width that suits the bulk fails in a funnel's neck or mouth, so also try others."""
         others, other_shares = [], []
         for number, move in enumerate(moves):
-            factors = _OTHER_WIDTHS.get(move.kind, ())
+            factors: tuple[float, ...] = _OTHER_WIDTHS.get(move.kind, ())
             if move.kind == Kind.ELEMENT and self._chain.layout.integers[move.index]:
                 continue
+            if move.kind == Kind.ELEMENT and len(self._unfitted):
+                factors += (6.0,)  # An indicator may switch this element's likelihood off.
             for factor in factors:
                 others.append(replace(move, width=min(factor * move.width, move.widest), goal=0.0))
                 other_shares.append(_OTHER_SHARE * shares[number])

@@ -23,6 +23,9 @@ _RIVAL = 100.0
 _SCAN = 6  # Points on each side of a mode, along each axis.
 _LARGEST_HESSIAN = 60
 _EARLY_STEPS = 6
+# How far a log or a logit may go unforced. Some densities have false summits further out that are
+# only rounding error, as a Student-t's has at 1e16 degrees of freedom.
+_LEASH, _LONG_LEASH = 12.0, 27.0
 _MOST_MODES = 32
 
 
@@ -58,6 +61,7 @@ class Search:
             )
         )
         self._origin = chain.current[: layout.size].copy()
+        self._leash = np.where(layout.exponents, _LEASH, np.inf)
         [self._origin_prior] = chain.target.log_prior(chain.current[None])
         self._record, self._deepest_drop = chain.log_density, 50.0 + 2 * layout.size
         if len(self._integers):  # Another value of one can leave the rest far out in their priors.
@@ -77,17 +81,38 @@ class Search:
         """The modes worth keeping, heaviest first. Call this once."""
         with suppress(_OutOfCalls), np.errstate(all="ignore"):
             self._climb(self._origin[None].copy(), np.array([self._chain.log_density]))
+            self._slip_leash()
             self._climb_from_elsewhere()
-        modes = sorted([*self._modes, *self._ledges], key=lambda mode: -mode.log_mass)
-        modes = modes[:1] + [mode for mode in modes[1:] if mode in self._modes]
-        kept: list[Mode] = []
-        with suppress(_OutOfCalls):
-            for mode in modes:
-                if mode.log_mass > modes[0].log_mass - _NEGLIGIBLE:
+            self._slip_leash()
+        found = [mode for mode in [*self._modes, *self._ledges] if np.isfinite(mode.log_mass)]
+        found.sort(key=lambda mode: -mode.log_mass)
+        kept = found[:1]
+        with suppress(_OutOfCalls), np.errstate(all="ignore"):
+            for mode in found[1:]:
+                heavy = mode in self._modes and mode.log_mass > kept[0].log_mass - _NEGLIGIBLE
+                if heavy and not any(self._share_a_ridge(mode, other) for other in kept):
                     kept.append(mode)
-                    if any(self._share_a_ridge(mode, heavier) for heavier in kept[:-1]):
-                        kept.pop()
         return kept[:_MOST_MODES]
+
+    def _slip_leash(self) -> None:
+        """Where a climb ended against the leash, the density really does rise beyond it."""
+        for mode in list(self._modes):
+            pressed = abs(mode.point - self._origin) > self._leash - 1
+            if pressed.any() and mode.height > max(m.height for m in self._modes) - _RIVAL:
+                self._leash[pressed] = np.inf
+                self._modes.remove(mode)
+                self._ledges.append(mode)
+                self._climb(mode.point[None].copy(), np.array([mode.height]))
+                return self._slip_leash()
+        return None
+
+    def _leash_flat_elements(self, mode: Mode, starts: Starts) -> None:
+        """A flat variable whose mode is near and narrow may well be a logarithm too."""
+        reach = abs(mode.point - self._origin)[self._elements] + 4 * np.linalg.norm(
+            mode.root, axis=1
+        )
+        flat = np.isinf(starts.extent[:, self._elements]).all(axis=0)
+        self._leash[self._elements[flat & (reach < _LEASH)]] = _LONG_LEASH
 
     def _share_a_ridge(self, first: Mode, second: Mode) -> bool:
         """Whether no valley lies between them, as when a climb stopped short."""
@@ -101,6 +126,8 @@ class Search:
         starts, size = Starts(self._chain, self._elements), len(self._elements)
         first, small = self._modes[0] if self._modes else None, size <= _LARGEST_SCAN
         most = _MOST_STARTS if small else 4
+        if first is not None:
+            self._leash_flat_elements(first, starts)
         if len(self._integers) or starts.choices:
             # A scan along one axis cannot show a mode to which an integer leads other variables.
             choices = math.prod(map(len, starts.choices.values()))
@@ -134,7 +161,8 @@ class Search:
         chain = self._chain
         if chain.calls + len(points) > self._limit:
             raise _OutOfCalls
-        heights, usable = np.full(len(points), -np.inf), np.isfinite(points).all(axis=1)
+        heights = np.full(len(points), -np.inf)
+        usable = (abs(points - self._origin) < self._leash).all(axis=1)
         if chain.target.calls_python:
             # A simulator may hang or fail at values that the prior all but rules out.
             drops = self._origin_prior - chain.target.log_prior(chain.complete(points))

@@ -48,12 +48,12 @@ class Starts:
         """Pairs on opposite sides of the origin, some near it and some beyond the prior's bulk."""
         rng, pairs = self._chain.rng, range(self.made // 2, (self.made + count) // 2)
         self.made += count
-        radii, stretches = np.array([_REACHES[p % len(_REACHES)] for p in pairs]).repeat(2, 0).T
-        radii = np.where(self._chain.layout.integers, np.inf, radii[:, None])
-        stretches = stretches[:, None] ** self._size**-0.5
-        shares = np.cbrt(rng.uniform(-1, 1, (len(pairs), 1, len(self.origin))))
-        shares = (shares * [[1], [-1]]).reshape(count, -1)
-        reach = np.where(shares < 0, *self.extent)
+        reaches = np.array([_REACHES[pair % len(_REACHES)] for pair in pairs]).repeat(2, axis=0)
+        radii = np.where(self._chain.layout.integers, np.inf, reaches[:, :1])
+        stretches = reaches[:, 1:] ** self._size**-0.5
+        halves = np.cbrt(rng.uniform(-1, 1, (len(pairs), 1, len(self.origin))))
+        shares = (halves * [[1], [-1]]).reshape(count, -1)
+        reach = np.where(shares < 0, self.extent[0], self.extent[1])
         reach = np.where(stretches > 1, stretches * self.extent.max(axis=0), reach)
         flat = np.where(np.isfinite(radii), radii, stretches * (2 + abs(self.origin)))
         points = self.origin + shares * np.where(np.isfinite(reach), np.minimum(reach, radii), flat)

@@ -11,7 +11,8 @@ from pymc_mhext.adaptation.windows import History, Window, rehearse
 from pymc_mhext.arrays import Flags, Floats
 from pymc_mhext.chain import Chain
 from pymc_mhext.evaluation.ledger import Ledger
-from pymc_mhext.proposals.mixture import blend, independence_move
+from pymc_mhext.proposals.mixture import blend
+from pymc_mhext.proposals.mixture_moves import independence_move
 from pymc_mhext.proposals.user import UserProposal
 from pymc_mhext.target import Layout, Target
 

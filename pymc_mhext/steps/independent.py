@@ -13,7 +13,7 @@ from pymc_mhext.evaluation.ledger import Ledger
 from pymc_mhext.move import Move, TallyRow
 from pymc_mhext.proposals.checks import check_proposals
 from pymc_mhext.proposals.choose import independence_proposals
-from pymc_mhext.proposals.mixture import independence_move
+from pymc_mhext.proposals.mixture_moves import independence_move
 from pymc_mhext.proposals.user import UserProposal, fingerprint, joint_move
 from pymc_mhext.stats import Kind
 from pymc_mhext.steps.arguments import choose_variables, read_count, read_space

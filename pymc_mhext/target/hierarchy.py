@@ -16,7 +16,7 @@ _LOCATION_SCALE = {"normal", "t", "laplace", "cauchy", "logistic"}
 
 
 class Group(NamedTuple):
-    """Places in the state: of some members, of their log scale, and of their location if it moves."""
+    """Places in the state: of the members, their log scale, and their location if it moves."""
 
     members: slice
     log_scale: int

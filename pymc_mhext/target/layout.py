@@ -119,6 +119,13 @@ class Layout:
         return name == "log" and self.space == "unconstrained"
 
     @cached_property
+    def exponents(self) -> Flags:
+        """The elements that are exponentiated on the way to their own scale."""
+        names = {s: getattr(self.transform(s.variable), "name", None) for s in self.slots}
+        bounded = self.mask(lambda slot: names[slot] in ("log", "logodds", "interval", "simplex"))
+        return bounded & (self.space == "unconstrained")
+
+    @cached_property
     def summed(self) -> Flags:
         """The elements whose sum is fixed, which a step must keep to."""
         for variable in filter(keeps_sum, self.variables):
