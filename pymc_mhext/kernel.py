@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import from_dtype, njit, typeof, types
+from numba import from_dtype, njit, types
 
 from pymc_mhext.arrays import Floats, Integers
 from pymc_mhext.native.numerics import pick
@@ -161,9 +161,9 @@ class Loop:
     """A state that was converted for compiled code once, since each conversion takes 20 µs."""
 
     def __init__(self, state: State) -> None:
-        assert typeof(state) == _STATE
         self._alive = (state, np.empty(16 * len(state), dtype=np.int64))
-        _store(address := self._alive[1].ctypes.data, state)
+        # Called by its signature, since finding the state's type would take a millisecond.
+        _store.compile((types.int64, _STATE))(address := self._alive[1].ctypes.data, state)
         self.advance: Callable[[int, bool], bool] = partial(_advance, address)
 
 

@@ -1,9 +1,12 @@
 """Fitting a mixture of Student-t distributions to weighted points, by expectation-maximisation."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 from scipy.special import gammaln
+from threadpoolctl import ThreadpoolController
 
 from pymc_mhext.adaptation.covariance import shrunk_root, standing_out
 from pymc_mhext.adaptation.straighten import fit_warp
@@ -20,6 +23,14 @@ _WORTH_A_COMPONENT = 0.012  # In mean log density. Each component slows every tr
 _DEFENCE = 0.09
 _CAUTION = 0.4
 _LARGEST_SHORTFALL = 4.0
+
+
+_thread_pools = cache(ThreadpoolController)
+
+
+def one_thread() -> AbstractContextManager:
+    """On such small matrices BLAS threads only cost time, and their number changes the rounding."""
+    return _thread_pools().limit(limits=1, user_api="blas")
 
 
 @dataclass(frozen=True)
@@ -78,7 +89,8 @@ def fit_draws(sample: Sample) -> Mixture:
     spread = np.sqrt(sample.weights @ (sample.points - mean) ** 2)
     mixture, count = single_component(mean, np.diag(spread)), 0
     while len(mixture.weights) > count:
-        count, mixture = len(mixture.weights), refit(mixture, sample)[0]
+        with one_thread():
+            count, mixture = len(mixture.weights), refit(mixture, sample)[0]
     return mixture
 
 

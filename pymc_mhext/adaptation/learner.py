@@ -1,12 +1,13 @@
 """The tuning of ``AdaptiveMH``: a search, then rounds of sampling and refitting."""
 
 from collections.abc import Generator, Iterator
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
 
 from pymc_mhext.adaptation.covariance import autocorrelation_times, independence_time
-from pymc_mhext.adaptation.fit import Sample, single_component
+from pymc_mhext.adaptation.fit import Sample, one_thread, single_component
 from pymc_mhext.adaptation.fitter import Fitter
 from pymc_mhext.adaptation.repertoire import Repertoire
 from pymc_mhext.adaptation.search import Search
@@ -78,7 +79,9 @@ class Learner:
             yield from self._round(int(min(40 * layout.size, self._affordable() / 4)), share=0.1)
             self._rounds.clear()
         if len(fitted):
-            self._make_first_fit()
+            # The search spends its time in the likelihood, and a user's own may need the threads.
+            with nullcontext() if self._costly else one_thread():
+                self._make_first_fit()
         repertoire.survey_integers(self._affordable() / 3)
 
     def _make_first_fit(self) -> None:
@@ -134,7 +137,8 @@ class Learner:
         yield Window(draws, steps, history)
         self._draws_left -= draws
         self._transitions_left -= length
-        self._learn(history, length)
+        with one_thread():
+            self._learn(history, length)
         return True
 
     def _learn(self, history: History, length: int) -> None:

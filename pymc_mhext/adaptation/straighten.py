@@ -1,7 +1,7 @@
 """Choosing the warp that makes a weighted sample, worth ``size`` draws, most nearly normal."""
 
 from dataclasses import replace
-from itertools import combinations_with_replacement
+from itertools import accumulate, combinations_with_replacement, pairwise
 
 import numpy as np
 from scipy.linalg.lapack import dpotrf, dtrtrs
@@ -101,6 +101,7 @@ def _regress(
     """Coefficients for the mean and the log scale of a Student-t, by reweighted least squares."""
     spread, pulls = np.zeros(len(scales)), weights
     information = 2 * (scales * weights) @ scales.T
+    inverse = np.linalg.pinv(information, hermitian=True)
     for iteration in range(3):
         weighted = shifts * pulls
         # The first pass has no scale to judge noise by, so it fits the linear terms alone.
@@ -116,6 +117,8 @@ def _regress(
             precisions *= (_ROBUST_DOF + 1) / (_ROBUST_DOF + squares * precisions)
             if step < 3:
                 pull = information @ spread + (scales * weights) @ (squares * precisions - 1) * 1.3
+                spread = inverse @ pull
+            if step == iteration == 2:
                 spread = _shrunk_solution(information, pull, [1, len(scales) - 1], size)
         pulls = weights * precisions
     return centre, spread
@@ -125,9 +128,9 @@ def _shrunk_solution(gram: Floats, moments: Floats, groups: list[int], size: flo
     """Solve the normal equations, keeping of each group of terms only what stands out."""
     root = dpotrf(gram + np.diag(1e-10 * np.diag(gram) + 1e-300), lower=1)[0]
     effects = dtrtrs(root, moments, lower=1)[0]
-    *parts, unused = np.split(effects, np.cumsum(groups))
-    unused[:] = 0
-    for part in filter(len, parts):
+    ends = list(accumulate(groups, initial=0))
+    effects[ends[-1] :] = 0
+    for part in (effects[start:stop] for start, stop in pairwise(ends)):
         # Noise in a coefficient does the most harm beyond the sample, so be slow to keep one.
         strengths = part**2 * size / 1.5 + 1e-300
         weak = strengths < 8

@@ -7,6 +7,7 @@ module that relies on Numba's internals.
 
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numba import carray, njit, types
@@ -23,6 +24,7 @@ _VECTOR = types.float64[::1]
 _PAIR = types.UniTuple(types.float64, 2)
 GENERATOR = types.NumPyRandomGeneratorType("NumPyRandomGeneratorType")
 _ARGUMENTS = (_VECTOR, _VECTOR, types.int64, GENERATOR, types.int64, types.float64)
+_addresses: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 _TABLE_WIDTH = 4  # An address and up to three lengths.
 
 # A routine is only ever called by address, so the wrappers for Python and C would be wasted work.
@@ -43,11 +45,14 @@ class Routine:
             assert array.flags.c_contiguous
             lengths = array.shape[: _TABLE_WIDTH - 1]
             row[: 1 + len(lengths)] = (array.ctypes.data, *lengths)
-        if not function.overloads:
+        if function not in _addresses:
             function.compile(_ARGUMENTS)
-        result = function.overloads[_ARGUMENTS]
-        assert result.signature.return_type == _PAIR
-        self.address = result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
+            result = function.overloads[_ARGUMENTS]
+            assert result.signature.return_type == _PAIR
+            _addresses[function] = result.library.get_pointer_to_function(
+                result.fndesc.llvm_func_name
+            )
+        self.address = _addresses[function]
         self.context = self._table.ctypes.data
 
     def __reduce__(self) -> Any:
