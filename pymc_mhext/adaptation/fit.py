@@ -17,7 +17,7 @@ from pymc_mhext.proposals.warp import Warp
 _DOFS = np.array([3.0, 4.5, 7.0, 12.0, 25.0])
 _ITERATIONS = 6
 _SPLITS = 2
-_MOST_POINTS = 3000
+_MOST_POINTS = 1500
 _MOST_COMPONENTS = 12
 _WORTH_A_COMPONENT = 0.012  # In mean log density. Each component slows every transition.
 _DEFENCE = 0.09
@@ -67,7 +67,7 @@ def pool(samples: list[Sample], rng: np.random.Generator) -> Sample:
     points = np.concatenate([sample.points for sample in samples])
     weights = np.concatenate([sample.weights * sample.size / size for sample in samples])
     # Light points survive in proportion to their weight, which keeps the sample unbiased.
-    most = max(_MOST_POINTS, 60 * points.shape[1])
+    most = _MOST_POINTS + 80 * points.shape[1]
     floor = (1 if len(points) > most else 0.1) / most
     survives = np.diff(
         np.floor(np.cumsum(np.minimum(weights / floor, 1)) + rng.random()), prepend=0

@@ -192,6 +192,8 @@ class Learner:
     def _time(self) -> float:
         """A round that happened to miss the sticky places looks better than the chain is."""
         times = [past.time for past in self._rounds[-2:]]
+        if times[-1] < 2:
+            return times[-1]
         return times[-1] * float(np.clip(times[0] / times[-1] / 1.5, 1.0, 9.0)) ** 0.5
 
     def _choose_steps(self) -> int:

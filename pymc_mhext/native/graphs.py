@@ -24,13 +24,14 @@ from pytensor.link.numba.dispatch.basic import numba_funcify_and_cache_key
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.type import DenseTensorType
 
+from pymc_mhext.native.convolution import CONVOLUTION_REWRITE
 from pymc_mhext.native.memo import graph_key
 from pymc_mhext.native.python_ops import route_through_python
 from pymc_mhext.native.routine import Routine, keep_callees_private, locate, stream_address
 from pymc_mhext.native.vector_math import VECTOR_REWRITES
 
 _MODE = NUMBA.including("random_make_inplace", "local_check_parameter_to_ninf_switch").register(
-    *VECTOR_REWRITES
+    *VECTOR_REWRITES, CONVOLUTION_REWRITE
 )
 _SMALL = 8  # Arrays up to this size may be shapes or axes, which the compiler needs to see.
 _recent: LRUCache[Hashable, Routine] = LRUCache(32)
