@@ -71,8 +71,12 @@ def against_metropolis(
     setting: str, steps: dict[str, Any], in_python: bool = False, **options: Any
 ) -> Iterator[Row]:
     def seconds(make_step: MakeStep) -> float:
-        with redirect_stdout(io.StringIO()):  # The progress bar.
-            return timed(partial(small_logistic, in_python), make_step, DRAWS, **options).seconds
+        """The median of up to three runs, since one that takes a second is easily disturbed."""
+        build, times = partial(small_logistic, in_python), []
+        while len(times) < 3 and sum(times) < 3:
+            with redirect_stdout(io.StringIO()):  # The progress bar.
+                times.append(timed(build, make_step, DRAWS, **options).seconds)
+        return float(np.median(times))
 
     peer = seconds(pm.Metropolis)
     for label, make_step in steps.items():

@@ -48,7 +48,11 @@ def rows(transitions: int = 1_000_000) -> Iterator[tuple[str, float, str]]:
     for name, read in readers.items():
         began = time.perf_counter()
         read()
-        yield f"{name}, time", (time.perf_counter() - began) / budget, "pm.sample and az.summary"
+        yield (
+            f"{name}, time",
+            (time.perf_counter() - began) / budget,
+            "`pm.sample` and `az.summary`",
+        )
 
 
 def _render(plots: Any) -> None:

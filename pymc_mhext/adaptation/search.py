@@ -10,6 +10,7 @@ from scipy.linalg import solve_triangular
 
 from pymc_mhext.adaptation.climb import Climbers, stride
 from pymc_mhext.adaptation.starts import Starts
+from pymc_mhext.adaptation.terrain import OutOfCalls, Terrain
 from pymc_mhext.arrays import Flags, Floats, Integers
 from pymc_mhext.chain import Chain
 from pymc_mhext.proposals.mixture import lower_root
@@ -19,13 +20,10 @@ _NEGLIGIBLE = 12.0  # In log mass. Laplace's estimate of a mode's mass can be we
 _STARTS_A_MODE = 16
 _MOST_STARTS = 64
 _LARGEST_SCAN = 30
-_RIVAL = 100.0
+_RIVAL = 100.0  # In log density: how far below the best a summit may still matter.
 _SCAN = 6  # Points on each side of a mode, along each axis.
 _LARGEST_HESSIAN = 60
 _EARLY_STEPS = 6
-# How far a log or a logit may go unforced. Some densities have false summits further out that are
-# only rounding error, as a Student-t's has at 1e16 degrees of freedom.
-_LEASH, _LONG_LEASH = 12.0, 27.0
 _MOST_MODES = 32
 
 
@@ -41,9 +39,9 @@ class Mode:
     def log_mass(self) -> float:
         return self.height + float(np.log(np.diag(self.root)).sum())
 
-
-class _OutOfCalls(Exception):
-    pass
+    @property
+    def spread(self) -> Floats:
+        return np.linalg.norm(self.root, axis=1)
 
 
 class Search:
@@ -51,7 +49,6 @@ class Search:
 
     def __init__(self, chain: Chain, elements: Integers, widths: Floats, calls: float) -> None:
         self._chain, self._elements, self._widths = chain, elements, widths
-        self._limit = chain.calls + calls
         layout = chain.layout
         self._continuous = elements[~layout.integers[elements]]
         self._integers = elements[layout.integers[elements]]
@@ -60,26 +57,22 @@ class Search:
                 lambda s: s.integer and not (keeps_sum(s.variable) or count_categories(s.variable))
             )
         )
-        self._origin = chain.current[: layout.size].copy()
-        self._leash = np.where(layout.exponents, _LEASH, np.inf)
-        [self._origin_prior] = chain.target.log_prior(chain.current[None])
-        self._record, self._deepest_drop = chain.log_density, 50.0 + 2 * layout.size
-        if len(self._integers):  # Another value of one can leave the rest far out in their priors.
-            self._deepest_drop *= 100
+        self._density = Terrain(chain, calls, moves_integers=len(self._integers) > 0)
+        self._origin = self._density.origin
         self._modes: list[Mode] = []
         self._ledges: list[Mode] = []  # The best places on climbs that reached no summit.
 
     def settle_counts(self) -> None:
         """Move the chain's ordered integers uphill, which a walk from far away would do slowly."""
         points, heights = self._origin[None].copy(), np.array([self._chain.log_density])
-        with suppress(_OutOfCalls):
+        with suppress(OutOfCalls):
             stride(self._density, points, heights, self._counts, self._widths)
         if (points != self._origin).any():
             self._chain.jump(points[0], self._chain.evaluate(points)[0])
 
     def run(self) -> list[Mode]:
         """The modes worth keeping, heaviest first. Call this once."""
-        with suppress(_OutOfCalls), np.errstate(all="ignore"):
+        with suppress(OutOfCalls), np.errstate(all="ignore"):
             self._climb(self._origin[None].copy(), np.array([self._chain.log_density]))
             self._slip_leash()
             self._climb_from_elsewhere()
@@ -87,7 +80,7 @@ class Search:
         found = [mode for mode in [*self._modes, *self._ledges] if np.isfinite(mode.log_mass)]
         found.sort(key=lambda mode: -mode.log_mass)
         kept = found[:1]
-        with suppress(_OutOfCalls), np.errstate(all="ignore"):
+        with suppress(OutOfCalls), np.errstate(all="ignore"):
             for mode in found[1:]:
                 heavy = mode in self._modes and mode.log_mass > kept[0].log_mass - _NEGLIGIBLE
                 if heavy and not any(self._share_a_ridge(mode, other) for other in kept):
@@ -95,24 +88,15 @@ class Search:
         return kept[:_MOST_MODES]
 
     def _slip_leash(self) -> None:
-        """Where a climb ended against the leash, the density really does rise beyond it."""
-        for mode in list(self._modes):
-            pressed = abs(mode.point - self._origin) > self._leash - 1
-            if pressed.any() and mode.height > max(m.height for m in self._modes) - _RIVAL:
-                self._leash[pressed] = np.inf
-                self._modes.remove(mode)
-                self._ledges.append(mode)
-                self._climb(mode.point[None].copy(), np.array([mode.height]))
-                return self._slip_leash()
-        return None
-
-    def _leash_flat_elements(self, mode: Mode, starts: Starts) -> None:
-        """A flat variable whose mode is near and narrow may well be a logarithm too."""
-        reach = abs(mode.point - self._origin)[self._elements] + 4 * np.linalg.norm(
-            mode.root, axis=1
-        )
-        flat = np.isinf(starts.extent[:, self._elements]).all(axis=0)
-        self._leash[self._elements[flat & (reach < _LEASH)]] = _LONG_LEASH
+        """Where a good climb ended against the leash, the density really does rise beyond it."""
+        while self._modes:
+            floor = max(mode.height for mode in self._modes) - _RIVAL
+            good = (mode for mode in self._modes if mode.height > floor)
+            if not (freed := next((m for m in good if self._density.slip_leash(m.point)), None)):
+                return
+            self._modes.remove(freed)
+            self._ledges.append(freed)
+            self._climb(freed.point[None].copy(), np.array([freed.height]))
 
     def _share_a_ridge(self, first: Mode, second: Mode) -> bool:
         """Whether no valley lies between them, as when a climb stopped short."""
@@ -127,7 +111,8 @@ class Search:
         first, small = self._modes[0] if self._modes else None, size <= _LARGEST_SCAN
         most = _MOST_STARTS if small else 4
         if first is not None:
-            self._leash_flat_elements(first, starts)
+            flat = np.isinf(starts.extent[:, self._elements]).all(axis=0)
+            self._density.leash(self._elements[flat], first.point, first.spread[flat])
         if len(self._integers) or starts.choices:
             # A scan along one axis cannot show a mode to which an integer leads other variables.
             choices = math.prod(map(len, starts.choices.values()))
@@ -149,30 +134,13 @@ class Search:
 
     def _is_rugged(self, mode: Mode, starts: Starts) -> bool:
         """Whether the density rises again along any axis, on the way out from a mode."""
-        spread = np.linalg.norm(mode.root, axis=1)[:, None]
+        spread = mode.spread[:, None]
         reach = np.where(np.isfinite(starts.extent), 1.5 * starts.extent, 4.0)[:, self._elements].T
         offsets = np.geomspace(spread, np.maximum(reach, 4 * spread), _SCAN + 1, axis=-1)[..., 1:]
         points = np.tile(mode.point, (*offsets.shape, 1))
         points[np.arange(len(spread)), :, :, self._elements] += offsets * [[-1], [1]]
         heights = self._density(points.reshape(offsets.size, -1)).reshape(offsets.shape)
         return bool((np.diff(heights) > 0.5).any())
-
-    def _density(self, points: Floats) -> Floats:
-        chain = self._chain
-        if chain.calls + len(points) > self._limit:
-            raise _OutOfCalls
-        heights = np.full(len(points), -np.inf)
-        usable = (abs(points - self._origin) < self._leash).all(axis=1)
-        if chain.target.calls_python:
-            # A simulator may hang or fail at values that the prior all but rules out.
-            drops = self._origin_prior - chain.target.log_prior(chain.complete(points))
-            usable &= drops < self._deepest_drop
-        heights[usable] = chain.evaluate(points[usable]).sum(axis=1)
-        heights[~np.isfinite(heights)] = -np.inf
-        if chain.target.calls_python and heights.max(initial=-np.inf) > self._record:
-            self._record = heights.max()
-            self._deepest_drop = max(self._deepest_drop, 3 * drops[heights.argmax()])
-        return heights
 
     def _pull_inside(self, starts: Floats) -> tuple[Floats, Floats]:
         """Draw each start towards the origin until it has a density, or else drop it."""
@@ -198,7 +166,7 @@ class Search:
         climbers = Climbers(self._density, points, heights, basis)
         try:
             ended = self._ascend(climbers, np.arange(len(points)))
-        except _OutOfCalls:
+        except OutOfCalls:
             self._ledges.append(self._mode_of(climbers, int(climbers.heights.argmax())))
             raise
         for climber in ended[np.argsort(-climbers.heights[ended])]:
@@ -209,7 +177,7 @@ class Search:
         """Climb, and return those who reached neither a known mode's slopes nor a funnel."""
         size, ended = len(self._continuous), who
         best, last = np.full((2, len(climbers.points)), -np.inf)
-        kept = deepcopy(climbers, {id(self): self})
+        kept = deepcopy(climbers, {id(self._density): self._density})
         for _ in range(min(40 + 4 * size, 150) if size else 0):
             if not len(who):
                 break
@@ -255,7 +223,7 @@ class Search:
                 if not len(self._ascend(climbers, who)):
                     self._ledges.append(mode)
                     return
-        except _OutOfCalls:
+        except OutOfCalls:
             self._modes.append(mode)
             raise
         self._modes.append(mode)

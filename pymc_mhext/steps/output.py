@@ -1,7 +1,9 @@
 """Turning the kernel's blocks into the points and statistics that PyMC's trace stores."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import repeat
+from operator import setitem
 from typing import Any
 
 import numpy as np
@@ -68,9 +70,10 @@ class Output:
             columns.append(block.weights.copy())
         if self.rows:
             columns += self._record(block.log, state)
-        # Built lazily and in C, since at a few microseconds a draw this is a real cost.
-        points = map(dict, map(zip, repeat(list(point)), zip(*variables, strict=True)))
-        statistics = map(dict, map(zip, repeat(self.names), zip(*columns, strict=True)))
+        points, statistics = (
+            _as_dicts(point, variables, count),
+            _as_dicts(self.names, columns, count),
+        )
         return zip(points, statistics, packed.view(f"V{packed.itemsize}").tolist(), strict=True)
 
     def needs_log(self, window: Window) -> bool:
@@ -126,6 +129,14 @@ class Output:
             natural = self.layout.natural_from_states(states).reshape(count, self.rows, -1)
             columns += [slot.view(natural).copy() for slot in self.layout.natural_slots]
         return columns
+
+
+def _as_dicts(names: Iterable[str], columns: list[Any], count: int) -> list[dict[str, Any]]:
+    # Filled a column at a time and in C, since at a few microseconds a draw this is a real cost.
+    rows: list[dict[str, Any]] = [{} for _ in range(count)]
+    for name, column in zip(names, columns, strict=True):
+        deque(map(setitem, rows, repeat(name), column), maxlen=0)
+    return rows
 
 
 def _rows(array: np.ndarray) -> Any:
