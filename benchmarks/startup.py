@@ -25,7 +25,7 @@ OURS = {
 
 def cold_and_warm(step: str, imports: str = "") -> tuple[float, float]:
     with TemporaryDirectory() as folder:
-        caches = {"NUMBA_CACHE_DIR": folder, "PYTENSOR_FLAGS": f"base_compiledir={folder}"}
+        caches = {"PYTENSOR_FLAGS": f"base_compiledir={folder}"}
         command, seconds = [sys.executable, "-c", SCRIPT.format(step=step, imports=imports)], []
         for _ in range(4):
             began = time.perf_counter()

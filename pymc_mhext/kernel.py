@@ -14,6 +14,7 @@ import numpy as np
 from numba import from_dtype, njit, types
 
 from pymc_mhext.arrays import Floats, Integers
+from pymc_mhext.native.cache import cached_njit
 from pymc_mhext.native.numerics import pick
 from pymc_mhext.native.routine import GENERATOR, Rng, call, compiled, load, store, uniform
 from pymc_mhext.stats import Column, Kind, Reason, Tally, Weight
@@ -150,7 +151,7 @@ def log_density(stages: Table, x: Floats, noise: Rng) -> tuple[float, float, int
     return logp, log_jacobian, len(stages)
 
 
-@njit(cache=True, nogil=True, no_cfunc_wrapper=True)
+@cached_njit(nogil=True, no_cfunc_wrapper=True)
 def log_densities(noise: Rng, stages: Table, xs: Matrix, out: Matrix) -> None:
     """For each row of ``xs``, fill a row of ``out`` with the results of ``log_density``."""
     for row in range(len(xs)):
@@ -172,7 +173,7 @@ def _store(address: int, state: State) -> None:
     store(address, state)
 
 
-@njit(cache=True, error_model="numpy", _nrt=False, no_cfunc_wrapper=True)
+@cached_njit(error_model="numpy", _nrt=False, no_cfunc_wrapper=True)
 def _advance(address: int, transitions: int, new_block: bool) -> bool:
     """Make transitions, writing a draw after every ``steps``. Returns whether any was accepted."""
     chain = load(address, _STATE)

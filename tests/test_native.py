@@ -11,7 +11,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
-from pymc_mhext.native import graphs as native_graphs
 from pymc_mhext.native import vector_math
 from pymc_mhext.native.graphs import compile_graph
 from pymc_mhext.native.routine import (
@@ -146,27 +145,3 @@ def test_rewritten_likelihood_agrees_with_scipy():
     points = np.array([[0, 0], [0.3, -2], [5, 40], [-800, 1]])
     expected = special.log_expit((2 * y - 1) * (points[:, :1] + points[:, 1:] * x)).sum(axis=1)
     assert_allclose(run(compile_graph(X, returns=[logp]), points)[0][:, 0], expected, rtol=1e-13)
-
-
-def test_a_graph_is_compiled_once_unless_its_data_or_python_code_differs():
-    def build(data, through=lambda value: value):
-        x = pt.dvector(shape=(1,))
-        return compile_graph(x, returns=[through(x[0] * pytensor.shared(np.array(data)).sum())])
-
-    assert build([1.0, 2.0]) is build([1.0, 2.0])
-    rows, rng = np.ones((1, 1)), np.random.default_rng(0)
-    assert build([1.0, 3.0]).over_rows(rows, rows, rng)[0, 0] == 4
-    same = pytensor.wrap_py(itypes=[pt.dscalar], otypes=[pt.dscalar])(lambda value: value)
-    assert build([1.0, 2.0], same) is not build([1.0, 2.0], same)
-
-
-def test_convolutions_agree_with_numpy(monkeypatch):
-    graphs, link = [], native_graphs._link
-    monkeypatch.setattr(native_graphs, "_link", lambda g, lines: graphs.append(g) or link(g, lines))
-    x, kernel = pt.dvector(shape=(9,)), np.array([0.5, -1.0, 2.0])
-    rows, out = np.random.default_rng(0).normal(size=(3, 9)), np.empty((3, 18))
-    both = [pt.signal.convolve1d(kernel, x, "full"), pt.signal.convolve1d(x, kernel, "valid")]
-    compile_graph(x, writes=pt.concatenate(both)).over_rows(rows, out, np.random.default_rng(0))
-    assert "_FullConvolution" in {type(node.op).__name__ for node in graphs[0].apply_nodes}
-    for row, found in zip(rows, out, strict=True):
-        assert_allclose(found, [*np.convolve(kernel, row), *np.convolve(row, kernel, "valid")])

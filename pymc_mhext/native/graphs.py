@@ -1,15 +1,13 @@
 """Compiling a PyTensor graph to a routine."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from hashlib import sha256
-from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
-from cachetools import LRUCache
 from pymc.pytensorf import collect_default_updates
 from pytensor.compile.aliasing import add_supervisor_to_fgraph
 from pytensor.compile.io import In
@@ -24,20 +22,17 @@ from pytensor.link.numba.dispatch.basic import numba_funcify_and_cache_key
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.type import DenseTensorType
 
-from pymc_mhext.native.convolution import CONVOLUTION_REWRITE
-from pymc_mhext.native.memo import graph_key
+from pymc_mhext.native import routine as routines
+from pymc_mhext.native.cache import stamp
 from pymc_mhext.native.python_ops import route_through_python
 from pymc_mhext.native.routine import Routine, keep_callees_private, locate, stream_address
 from pymc_mhext.native.vector_math import VECTOR_REWRITES
 
 _MODE = NUMBA.including("random_make_inplace", "local_check_parameter_to_ninf_switch").register(
-    *VECTOR_REWRITES, CONVOLUTION_REWRITE
+    *VECTOR_REWRITES
 )
 _SMALL = 8  # Arrays up to this size may be shapes or axes, which the compiler needs to see.
-_recent: LRUCache[Hashable, Routine] = LRUCache(32)
-
-# Numba's cache cannot see the code that a generated function calls, so its key must.
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_STAMP = stamp(routines.__file__)  # Generated code calls that module, which its text does not show.
 
 
 def compile_graph(
@@ -53,19 +48,10 @@ def compile_graph(
     The values that ``pm.Data`` holds now are compiled in. Every random node draws from the
     routine's generator.
     """
-    scalars = [pt.cast(scalar, "float64") for scalar in returns]
-    outputs = scalars if writes is None else [*scalars, writes]
+    outputs = [pt.cast(scalar, "float64") for scalar in returns]
+    outputs += [] if writes is None else [writes]
+    scalars = len(returns)
     named = {x: "x"} if y is None else {x: "x", y: "y"}
-    if (graph := graph_key(list(named), outputs)) is None:
-        return _compile(named, outputs, len(scalars), at)
-    key = (graph, len(scalars), at, pytensor.config.floatX, pytensor.config.numba__fastmath)
-    if (found := _recent.get(key)) is None:
-        found = _recent[key] = _compile(named, outputs, len(scalars), at)
-    return found
-
-
-def _compile(named: dict[Variable, str], outputs: list[Variable], scalars: int, at: int) -> Routine:
-    """The first outputs are the scalars to return, and any other is the vector to write."""
     graph, arguments = _rewrite(named, outputs)
     callables = route_through_python(graph)
     arguments += [np.array(id(function)) for function in callables.values()]
@@ -143,7 +129,7 @@ def _link(graph: FunctionGraph, lines: list[str]) -> Any:
     source = "\n    ".join(["def entry(x, y, context, rng, index, width):", "private()", *lines])
     if key is not None:
         settings = f"{key}{source}{pytensor.config.numba__fastmath}{pytensor.__version__}"
-        key = sha256(settings.encode() + _SOURCES).hexdigest()
+        key = sha256((settings + _STAMP).encode()).hexdigest()
     names = {"graph": function, "carray": numba.carray, "locate": locate, "np": np}
     names |= {"stream": stream_address, "private": keep_callees_private}
     entry = compile_numba_function_src(source, "entry", globals() | names, cache_key=key)

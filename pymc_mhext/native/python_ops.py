@@ -18,7 +18,10 @@ from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.random.op import RandomVariableWithCoreShape
 from pytensor.tensor.type import DenseTensorType
 
+from pymc_mhext.native.cache import stamp
 from pymc_mhext.native.routine import call_python
+
+_STAMP = stamp(__file__)
 
 
 def python_ops(outputs: Iterable[Variable]) -> set[Op]:
@@ -119,4 +122,4 @@ def _compile_call(op: _CallPython, node: Apply, **kwargs: Any) -> tuple[Any, str
 
     function = one_result if len(node.outputs) == 1 else all_results
     kinds = "_".join(f"{out.type.dtype}x{out.type.ndim}" for out in node.outputs)
-    return dispatch.numba_njit(function), f"mhext_call_python_{kinds}"
+    return dispatch.numba_njit(function), f"{kinds}_{_STAMP}"

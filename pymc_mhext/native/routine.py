@@ -16,6 +16,7 @@ from numba.extending import intrinsic
 from numba.np.random.generator_core import next_double
 
 from pymc_mhext.arrays import Floats, Integers
+from pymc_mhext.native.cache import cached_njit
 
 type Rng = np.random.Generator
 type Pair = tuple[float, float]
@@ -28,8 +29,8 @@ _addresses: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 _TABLE_WIDTH = 4  # An address and up to three lengths.
 
 # A routine is only ever called by address, so the wrappers for Python and C would be wasted work.
-routine = njit(cache=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-compiled = njit(cache=True, error_model="numpy", no_cfunc_wrapper=True)
+routine = cached_njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+compiled = cached_njit(error_model="numpy", no_cfunc_wrapper=True)
 
 
 class Routine:
@@ -242,7 +243,7 @@ def _python_routine(x: Floats, y: Floats, context: int, rng: Rng, index: int, wi
     return call_python(carray(locate(context, 0), 1, np.int64)[0], (x, y, rng), _PAIR)
 
 
-@njit(cache=True, nogil=True, no_cfunc_wrapper=True)
+@cached_njit(nogil=True, no_cfunc_wrapper=True)
 def _over_rows(address: int, context: int, xs: Floats, ys: Floats, rng: Rng, out: Floats) -> None:
     for row in range(len(xs)):
         out[row, 0], out[row, 1] = call(address, context, xs[row], ys[row], rng, 0, 1.0)

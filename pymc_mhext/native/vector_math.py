@@ -22,7 +22,9 @@ from pytensor.scalar.math import Sigmoid, Softplus
 from pytensor.tensor.elemwise import Elemwise
 
 from pymc_mhext.arrays import Floats
+from pymc_mhext.native.cache import stamp
 
+_STAMP = stamp(__file__)
 _FEWEST = 16  # With fewer elements than this, the C library is as fast.
 _LN2_HIGH, _LN2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
 _ROUNDER = 1.5 * 2.0**52  # Adding it leaves the nearest integer in the low bits.
@@ -146,7 +148,7 @@ def _compile(op: _Map, node: Apply, **kwargs: Any) -> tuple[Any, str]:
             result[i] = function(values[i])
         return result.reshape(x.shape)
 
-    return numba_njit(apply, fastmath=False), f"mhext_vector_{op.function}"
+    return numba_njit(apply, fastmath=False), f"{op.function}_{_STAMP}"
 
 
 @node_rewriter([Elemwise])
