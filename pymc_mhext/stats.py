@@ -3,7 +3,7 @@
 Saved runs must open in every later release: add codes and columns at the end, and never renumber.
 """
 
-from enum import IntEnum
+from enum import IntEnum, IntFlag
 
 # Each statistic is named `<step>_<suffix>`.
 ACCEPTANCE = "acceptance"
@@ -13,6 +13,8 @@ WEIGHTS = "weights"
 TRANSITIONS = "transitions"
 CURRENT = "current"  # Followed by `_<variable>`.
 CANDIDATE = "candidate"
+CERTAIN = "certain"  # Followed by `_<variable>`, for each integer variable.
+WARMUP = "warmup"
 
 
 def stat_name(step: str, *parts: str) -> str:
@@ -77,6 +79,25 @@ class Weight(IntEnum):
     LOG_LARGEST = 2
     LOGQ_OF_LARGEST = 3  # In the space where the proposal is drawn.
     EVIDENCE = 4
+
+
+class Warmup(IntEnum):
+    """The elements of ``<step>_warmup``, on what a step that learns found out while tuning."""
+
+    UNSETTLED = 0  # The flags below.
+    MODES = 1  # How many the search found. Zero if there was no search.
+    MISSED_SHARE = 2  # The share of the prior's starts that could lead to a mode it missed, or NaN.
+
+
+class Unsettled(IntFlag):
+    """What a warm-up could not settle."""
+
+    UNTUNED = 1  # There were no tuning draws.
+    IMPROPER = 2
+    TUNE_TOO_SHORT = 4  # `tune` ran out before the chain mixed.
+    CALLS_TOO_FEW = 8  # `max_tuning_calls` ran out before the chain mixed.
+    SEARCH_CUT_SHORT = 16  # `max_tuning_calls` ended the search for modes.
+    MODES_LEFT = 32  # The search's own budget ended it while it was still finding new modes.
 
 
 class Evidence(IntEnum):
