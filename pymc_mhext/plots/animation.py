@@ -6,9 +6,9 @@ from typing import Any
 
 import xarray as xr
 
+from pymc_mhext.diagnostics.selection import Coords, VarNames
 from pymc_mhext.plots.canvas import require_matplotlib
 from pymc_mhext.plots.scene import read_scene
-from pymc_mhext.readers.selection import Coords, VarNames
 
 
 def animate(

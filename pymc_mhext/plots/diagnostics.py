@@ -9,9 +9,9 @@ import pymc as pm
 import xarray as xr
 from pytensor.graph.basic import Variable
 
+from pymc_mhext.diagnostics.runs import find_group, read_posterior
+from pymc_mhext.diagnostics.selection import Coords, Element, VarNames, elements, restrict, select
 from pymc_mhext.plots.canvas import GREY, Canvas
-from pymc_mhext.readers.runs import find_group, read_posterior
-from pymc_mhext.readers.selection import Coords, Element, VarNames, elements, restrict, select
 
 _VIEWS = ("Histogram", "Trace", "Autocorrelation", "Running mean")
 _MOST_POINTS = 4000  # Along one line. More would not show, and would be slow to draw.

@@ -11,11 +11,11 @@ import xarray as xr
 
 from pymc_mhext import stats
 from pymc_mhext.arrays import Floats
+from pymc_mhext.diagnostics.explain import find_label
+from pymc_mhext.diagnostics.runs import SAMPLE_DIMS, StepLog, element_labels, read_posterior
+from pymc_mhext.diagnostics.selection import Coords, Element, VarNames, elements, select
+from pymc_mhext.diagnostics.transitions import recorded_steps, tabulate
 from pymc_mhext.plots.canvas import GREY, Canvas
-from pymc_mhext.readers.explanation import find_label
-from pymc_mhext.readers.runs import SAMPLE_DIMS, StepLog, element_labels, read_posterior
-from pymc_mhext.readers.selection import Coords, Element, VarNames, elements, select
-from pymc_mhext.readers.tracing import recorded_steps, tabulate
 from pymc_mhext.stats import Column, Reason
 
 ACCEPTED = "#1f6fb4"

@@ -5,8 +5,8 @@ from typing import Any
 
 import xarray as xr
 
+from pymc_mhext.diagnostics.selection import Coords, VarNames
 from pymc_mhext.plots.scene import ACCEPTED, REJECTED, draw_backdrop, read_scene
-from pymc_mhext.readers.selection import Coords, VarNames
 
 
 def plot_transitions(

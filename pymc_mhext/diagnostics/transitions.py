@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from pymc_mhext import stats
-from pymc_mhext.readers.runs import StepLog, element_labels, find_group, find_steps
+from pymc_mhext.diagnostics.runs import StepLog, element_labels, find_group, find_steps
 from pymc_mhext.stats import Column, Kind, Reason
 
 _NUMBERS = [column for column in Column if Column.LOGP_CURRENT <= column <= Column.U]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from pymc_mhext.readers.runs import SAMPLE_DIMS, element_labels
+from pymc_mhext.diagnostics.runs import SAMPLE_DIMS, element_labels
 
 type VarNames = str | Iterable[Any] | Any | None
 type Coords = Mapping[str, Any] | None

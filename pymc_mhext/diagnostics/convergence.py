@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 from scipy.special import chdtri
 
-from pymc_mhext.readers.runs import SAMPLE_DIMS
+from pymc_mhext.diagnostics.runs import SAMPLE_DIMS
 
 R_HAT_LIMIT = 1.01
 _ESS_PER_CHAIN = 100

@@ -12,9 +12,9 @@ import pymc as pm
 import xarray as xr
 from scipy.special import ndtri
 
-from pymc_mhext.readers.acceptance import acceptance, move_totals
-from pymc_mhext.readers.convergence import Mixing, summarise
-from pymc_mhext.readers.runs import find_group, read_posterior
+from pymc_mhext.diagnostics.acceptance import acceptance, move_totals
+from pymc_mhext.diagnostics.convergence import Mixing, summarise
+from pymc_mhext.diagnostics.runs import find_group, read_posterior
 from pymc_mhext.steps.base import MetropolisHastings
 from pymc_mhext.steps.random_walk import RandomWalkMH
 

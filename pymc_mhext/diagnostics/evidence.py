@@ -10,8 +10,8 @@ from scipy.special import chdtri
 from pymc_mhext import stats
 from pymc_mhext.advice import pareto_shape, tail_length, tails_too_light
 from pymc_mhext.arrays import Floats
-from pymc_mhext.readers.convergence import largest_r_hat
-from pymc_mhext.readers.runs import StepLog, find_group, find_steps, read_posterior
+from pymc_mhext.diagnostics.convergence import largest_r_hat
+from pymc_mhext.diagnostics.runs import StepLog, find_group, find_steps, read_posterior
 from pymc_mhext.stats import Evidence, Tally, Weight
 
 _FEWEST_EFFECTIVE = 100

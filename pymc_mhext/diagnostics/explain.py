@@ -12,8 +12,8 @@ import numpy as np
 import xarray as xr
 
 from pymc_mhext import stats
-from pymc_mhext.readers.runs import StepLog, element_labels, find_group
-from pymc_mhext.readers.tracing import recorded_steps, tabulate
+from pymc_mhext.diagnostics.runs import StepLog, element_labels, find_group
+from pymc_mhext.diagnostics.transitions import recorded_steps, tabulate
 
 _WIDTH = 88
 _MOST_ELEMENTS = 8

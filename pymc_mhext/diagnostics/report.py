@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_mhext.readers.acceptance import acceptance_table, move_totals
-from pymc_mhext.readers.causes import Finding, find_causes
-from pymc_mhext.readers.convergence import R_HAT_LIMIT, Mixing, summarise
-from pymc_mhext.readers.runs import find_group, read_posterior
-from pymc_mhext.readers.selection import VarNames, select
+from pymc_mhext.diagnostics.acceptance import acceptance_table, move_totals
+from pymc_mhext.diagnostics.causes import Finding, find_causes
+from pymc_mhext.diagnostics.convergence import R_HAT_LIMIT, Mixing, summarise
+from pymc_mhext.diagnostics.runs import find_group, read_posterior
+from pymc_mhext.diagnostics.selection import VarNames, select
 
 _WIDTH = 88
 _MOST_ROWS = 20

@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from pymc_mhext import stats
-from pymc_mhext.readers.runs import SAMPLE_DIMS, find_steps, plain_name
+from pymc_mhext.diagnostics.runs import SAMPLE_DIMS, find_steps, plain_name
 from pymc_mhext.stats import Tally
 
 METROPOLIS = "metropolis"  # The move of `pm.Metropolis`, a walk on one element at a time.
