@@ -13,7 +13,7 @@ from pymc_mhext.move import TallyRow
 from pymc_mhext.native.python_ops import python_ops
 from pymc_mhext.stats import Evidence
 from pymc_mhext.target import Target
-from pymc_mhext.target.identity import data_digest, density_sources, mutable_data
+from pymc_mhext.target.identity import data_digest, mutable_data
 from pymc_mhext.target.variables import list_names, prior_normalisation
 
 
@@ -34,7 +34,7 @@ class Plan:
     fingerprints: dict[str, str] = field(default_factory=dict)  # and these within a release.
 
     def __post_init__(self) -> None:
-        self._data = mutable_data([*density_sources(self.target.layout.model), *self.graphs])
+        self._data = mutable_data([*self.target.data, *self.graphs])
         self._digest = data_digest(self._data)
 
     def is_stale(self) -> bool:

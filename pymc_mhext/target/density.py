@@ -18,6 +18,7 @@ from pymc_mhext.arrays import Floats
 from pymc_mhext.native.graphs import compile_graph
 from pymc_mhext.native.python_ops import python_ops
 from pymc_mhext.native.routine import Routine, addresses
+from pymc_mhext.target.identity import density_sources, mutable_data
 from pymc_mhext.target.layout import Layout, as_tensor
 from pymc_mhext.target.likelihood import Likelihood, run_stages
 from pymc_mhext.target.variables import is_integer
@@ -58,6 +59,9 @@ class Target:
         self.stages = addresses([*self._cheap, *self.log_likelihood.routines])
         self.python_ops = {op for terms in python for term in terms for op in term.python}
         self.draws_noise = bool(_random_nodes([t.logp for terms in self._plan for t in terms]))
+        # A CustomDist's logp or a transform may hold data that the model's own graph does not.
+        graphs = [term.logp for terms in self._plan for term in terms]
+        self.data = mutable_data([*density_sources(layout.model), *graphs, log_jacobian])
 
     def log_prior(self, states: Floats) -> Floats:
         """The log density of each row in the state's own space, without the likelihood."""
