@@ -4,6 +4,7 @@ import io
 import pickle
 import traceback
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -17,12 +18,35 @@ def dumps(value: Any) -> bytes:
     return stream.getvalue()
 
 
+def send_functions_by_value(value: Any) -> None:
+    """Make the next cloudpickler that meets this value treat it as ``dumps`` would."""
+
+    def reduce_once(op: Any, protocol: int) -> Any:
+        del op.__reduce_ex__
+        return _by_value(op)
+
+    pickler = _Pickler(io.BytesIO())
+    pickler.dump(value)
+    for op in pickler.ops:
+        vars(op)["__reduce_ex__"] = partial(reduce_once, op)
+
+
 class _Pickler(cloudpickle.Pickler):
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream)
+        self.ops: list[FromFunctionOp] = []
+
     def reducer_override(self, value: Any) -> Any:
-        # PyTensor pickles these by name, which fails for closures, notebooks and remote workers.
         if isinstance(value, FromFunctionOp):
-            return object.__new__, (type(value),), vars(value)
+            self.ops.append(value)
+            return _by_value(value)
         return super().reducer_override(value)
+
+
+def _by_value(op: FromFunctionOp) -> Any:
+    # PyTensor pickles these by name, which fails for closures, notebooks and remote workers.
+    state = {name: value for name, value in vars(op).items() if name != "__reduce_ex__"}
+    return object.__new__, (type(op),), state
 
 
 def portable(error: Exception, dump: Callable[[Any], bytes]) -> Exception:

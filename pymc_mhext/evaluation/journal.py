@@ -83,9 +83,11 @@ class Journal:
 
     @contextmanager
     def _transaction(self, create: bool = False) -> Iterator[sqlite3.Connection]:
-        uri = f"{self.path.as_uri()}?mode={'rwc' if create else 'rw'}"
         try:
-            with closing(sqlite3.connect(uri, timeout=120, isolation_level=None, uri=True)) as db:
+            if not (create or self.path.exists()):  # Connecting would leave an empty file.
+                raise sqlite3.OperationalError("it has been removed")
+            # By path, since SQLite refuses the URI of a file on a Windows network share.
+            with closing(sqlite3.connect(self.path, timeout=120, isolation_level=None)) as db:
                 db.execute("BEGIN IMMEDIATE")
                 yield db
                 db.execute("COMMIT")

@@ -23,6 +23,7 @@ class Ledger:
         self, target: Target, workers: Workers | None, journal: JournalWriter | None
     ) -> None:
         self.workers, self.journal, self._likelihood = workers, journal, target.log_likelihood
+        self._draws_noise = target.draws_noise
         self.routine = python_routine(self._take)
         self._calls: dict[bytes, list[Call]] = {}
         self._needed: deque[bytes] = deque()  # These two hold points whose calls have not begun.
@@ -61,10 +62,11 @@ class Ledger:
             self.journal.flush()
 
     def _take(self, x: Floats, y: Floats, rng: Rng) -> Pair:
-        point = x.tobytes()
+        # A stored value uses up a seed too, so that a resumed chain goes on with the same noise.
+        point, seed = x.tobytes(), rng.bit_generator.random_raw() if self._draws_noise else None
         if point not in self._calls:
             if self.workers is None:
-                began, value = time.perf_counter(), self._likelihood(x)
+                began, value = time.perf_counter(), self._likelihood(x, seed)
                 self._report(point, value, time.perf_counter() - began)
                 self._save_if_due()
                 return value, 0.0

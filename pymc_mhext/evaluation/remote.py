@@ -1,7 +1,6 @@
 """What runs in an executor's worker."""
 
 import gc
-import itertools
 import os
 import pickle
 import random
@@ -19,13 +18,7 @@ from pymc_mhext.target.likelihood import Likelihood
 
 _HOST = socket.gethostname()
 _LIKELIHOODS_KEPT = 8
-
-# Threads, and processes forked later, find the likelihood here and need nothing sent.
-offered: weakref.WeakValueDictionary[str, Likelihood] = weakref.WeakValueDictionary()
-_received: dict[str, Likelihood] = {}
-_own_noise: set[tuple[int, str]] = set()
-_preparing = threading.Lock()
-_times_asked = itertools.count()
+_LONGEST_PAUSE = 0.05  # Seconds that a worker waits before it asks for the likelihood again.
 
 
 class Task(NamedTuple):
@@ -36,6 +29,7 @@ class Task(NamedTuple):
     point: bytes
     noisy: bool
     payload: bytes | None  # The pickled likelihood, if a worker has asked for it.
+    refusals: int  # How many tasks have come back to ask for it.
 
 
 class Answer(NamedTuple):
@@ -47,6 +41,43 @@ class Answer(NamedTuple):
     seconds: float
 
 
+class WorkerLikelihood:
+    """A likelihood whose noise is this process's own.
+
+    A fork or a pickle gives every worker a copy of the same random streams. The same noise would
+    then come up for one candidate after another, and bias the chain.
+    """
+
+    def __init__(self, likelihood: Likelihood) -> None:
+        self._likelihood, self._lock = likelihood, threading.Lock()
+        self._copied: dict[Any, bytes] | None = None  # Generators that no call has yet drawn from.
+
+    def __call__(self, state: Floats, noisy: bool) -> float:
+        if not noisy:
+            return self._likelihood(state)
+        with self._lock:
+            if self._copied is None:
+                kinds = (np.random.BitGenerator, np.random.RandomState, random.Random)
+                found = (item for item in gc.get_objects() if issubclass(type(item), kinds))
+                self._copied = {generator: _position(generator) for generator in found}
+        while True:  # Any call may be the first to draw from one, and is then made again.
+            reseeded = len(self._copied)
+            value = self._likelihood(state)
+            with self._lock:
+                for generator in [g for g, at in self._copied.items() if _position(g) != at]:
+                    _reseed(generator)
+                    del self._copied[generator]
+                if len(self._copied) == reseeded:
+                    return value
+
+
+# Two caches of what a task would otherwise have to carry. Threads, and processes that are forked
+# later, find the likelihood among those offered. Other workers keep the last few they were sent.
+offered: weakref.WeakValueDictionary[str, WorkerLikelihood] = weakref.WeakValueDictionary()
+_received: dict[str, WorkerLikelihood] = {}
+_receiving = threading.Lock()
+
+
 def process_name() -> str:
     """A name that no other process of a cluster has."""
     return f"{_HOST}:{os.getpid()}"
@@ -54,17 +85,14 @@ def process_name() -> str:
 
 def evaluate(task: Task) -> Answer:
     """Do a task. Only a failure of the worker itself is raised."""
-    likelihood, began = _find(task), time.perf_counter()
+    likelihood, began = offered.get(task.token) or _receive(task), time.perf_counter()
     outcome: Any = None
     if likelihood is None:
         # Waiting ever longer keeps this worker from spinning until the payload reaches it.
-        time.sleep(min(0.05, 2e-4 * next(_times_asked)))
+        time.sleep(min(_LONGEST_PAUSE, 2e-4 * task.refusals))
     else:
         try:
-            state = np.frombuffer(task.point)
-            if task.noisy:
-                _separate_noise(task.token, likelihood, state)
-            outcome = likelihood(state)
+            outcome = likelihood(np.frombuffer(task.point), task.noisy)
         except Exception as error:
             outcome = Failure(error)
     return Answer(process_name(), threading.get_ident(), outcome, time.perf_counter() - began)
@@ -83,50 +111,36 @@ class Failure:
         self.error = pickle.loads(state)
 
 
-def _find(task: Task) -> Likelihood | None:
-    global _times_asked
-    if likelihood := offered.get(task.token):
-        return likelihood
-    with _preparing:
+def _receive(task: Task) -> WorkerLikelihood | None:
+    with _receiving:
         if task.token not in _received and task.payload is not None:
             try:
-                _received[task.token] = pickle.loads(task.payload)
+                _received[task.token] = WorkerLikelihood(pickle.loads(task.payload))
             except (ImportError, AttributeError) as error:
                 raise ValueError(
                     f"A worker could not load the likelihood: {error}. Install the same packages "
                     "and modules on every worker."
                 ) from error
-            _times_asked = itertools.count()
             for old in list(_received)[:-_LIKELIHOODS_KEPT]:
                 del _received[old]
         return _received.get(task.token)
 
 
-def _separate_noise(token: str, likelihood: Likelihood, state: Floats) -> None:
-    """Reseed, once, each generator that the likelihood draws from.
-
-    A fork or a pickle gives every worker a copy of the same stream. The same noise would then
-    come up for one candidate after another, and bias the chain.
-    """
-    with _preparing:
-        if (os.getpid(), token) in _own_noise:
-            return
-        kinds = (np.random.BitGenerator, random.Random)
-        found = [item for item in gc.get_objects() if issubclass(type(item), kinds)]
-        before = [_position(generator) for generator in found]
-        likelihood(state)
-        for generator, position in zip(found, before, strict=True):
-            if _position(generator) == position:
-                continue
-            if isinstance(generator, random.Random):
-                generator.seed()
-            else:
-                generator.state = type(generator)().state
-        _own_noise.add((os.getpid(), token))
+def _position(generator: Any) -> bytes:
+    if isinstance(generator, np.random.RandomState):
+        # It makes normal draws in pairs, and hands out the second without touching its stream.
+        return pickle.dumps(generator.get_state(legacy=False))
+    if isinstance(generator, np.random.BitGenerator):
+        return pickle.dumps(generator.state)
+    return b"" if isinstance(generator, random.SystemRandom) else pickle.dumps(generator.getstate())
 
 
-def _position(generator: Any) -> bytes | None:
-    if isinstance(generator, random.SystemRandom):
-        return None
-    is_numpy = isinstance(generator, np.random.BitGenerator)
-    return pickle.dumps(generator.state if is_numpy else generator.getstate())
+def _reseed(generator: Any) -> None:
+    if isinstance(generator, np.random.RandomState):
+        generator.set_state(
+            np.random.RandomState(type(generator._bit_generator)()).get_state(False)
+        )
+    elif isinstance(generator, np.random.BitGenerator):
+        generator.state = type(generator)().state
+    else:
+        generator.seed()

@@ -36,7 +36,8 @@ class Workers:
     def __init__(self, executor: Executor, likelihood: Likelihood) -> None:
         self._executor, self._likelihood = executor, likelihood
         self._token = uuid.uuid4().hex
-        remote.offered[self._token] = likelihood
+        self._offer = remote.offered[self._token] = remote.WorkerLikelihood(likelihood)
+        self._refusals = 0
         self._pending: dict[Future, tuple[Call, Task]] = {}
         self._deliveries: dict[str, Future] = {}
         self._finished: queue.SimpleQueue[Future] = queue.SimpleQueue()
@@ -62,7 +63,9 @@ class Workers:
 
     def submit(self, call: Call, payload: bytes | None = None) -> Future:
         """Begin a call. ``collect`` will give it its outcome."""
-        task = Task(self._token, next(self._serial), call.point, self._noisy, payload)
+        task = Task(
+            self._token, next(self._serial), call.point, self._noisy, payload, self._refusals
+        )
         try:
             future = self._executor.submit(remote.evaluate, task)
         except BrokenExecutor:
@@ -100,6 +103,7 @@ class Workers:
     def _take_in(self, call: Call, task: Task, answer: Answer) -> None:
         self._seen.add((answer.process, answer.thread))
         if answer.outcome is None:
+            self._refusals += 1
             self._deliver(call, answer.process)
             return
         if isinstance(answer.outcome, float):

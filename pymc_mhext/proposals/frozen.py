@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from scipy.stats import rv_histogram
+from scipy.stats import rv_continuous, rv_discrete, rv_histogram
 
 from pymc_mhext.arrays import Floats, Integers
 from pymc_mhext.kernel import Counter
@@ -22,11 +22,14 @@ from pymc_mhext.target import Slot
 
 _BATCH = 1024  # A SciPy call costs about 50 µs, however few numbers it handles.
 _TIME = int(Counter.TIME)
+# SciPy wraps these families' draws onto a fixed turn of the circle, but not their densities.
+_WRAPPED = {"vonmises": -np.pi, "vonmises_line": -np.pi, "wrapcauchy": 0.0}
 
 
 def is_scipy(proposal: Any) -> bool:
-    """Whether this is one of SciPy's distribution objects."""
-    return type(proposal).__module__.startswith("scipy.stats")
+    """Whether this is one of SciPy's distribution objects, or a user's subclass of one."""
+    in_scipy = type(proposal).__module__.startswith("scipy.stats")
+    return in_scipy or isinstance(proposal, rv_continuous | rv_discrete)
 
 
 def frozen(distribution: Any, slots: Sequence[Slot]) -> UserProposal:
@@ -56,10 +59,12 @@ class _Frozen(UserProposal):
         def for_chain(rng: Rng, counters: Integers) -> UserProposal:
             stream = _Stream(adapter, int(rng.integers(2**63)), counters)
             routines = python_routine(stream.draw), python_routine(stream.logq)
-            return UserProposal(slots, *routines, from_library=True, normalised=True)
+            return UserProposal(slots, *routines, self.from_library, self.normalised)
 
         routines = python_routine(draw), python_routine(logq)
-        super().__init__(slots, *routines, from_library=True, normalised=True, for_chain=for_chain)
+        # A univariate family may be the user's own, or wrapped, so its draws are tested.
+        trusted = not adapter.univariate
+        super().__init__(slots, *routines, trusted, adapter.is_normalised(), for_chain=for_chain)
         self._adapter = adapter
 
     def sample(self, states: Floats, rng: Rng) -> Floats:
@@ -77,7 +82,8 @@ class _Adapter:
     def __init__(self, distribution: Any, slots: Sequence[Slot]) -> None:
         self._distribution, self.span = distribution, span_of(slots)
         self._family = type(distribution).__name__
-        self._univariate = "_multivariate" not in type(distribution).__module__
+        self.univariate = "_multivariate" not in type(distribution).__module__
+        self._turn = _WRAPPED.get(getattr(getattr(distribution, "dist", None), "name", ""))
         try:
             example = self._draw(None, np.random.default_rng(0))
         except ValueError as error:
@@ -86,12 +92,19 @@ class _Adapter:
         require_matching_kind(slots, discrete or self._family == "rv_discrete_frozen")
         self._logpdf = distribution.logpmf if slots[0].integer else distribution.logpdf
         # Some multivariate families put an axis of length one before a single draw.
-        self._shape = np.shape(example if self._univariate else np.squeeze(example))
+        self._shape = np.shape(example if self.univariate else np.squeeze(example))
         self._repeats = repeats(slots, self._shape)
+
+    def is_normalised(self) -> bool:
+        """SciPy's own densities are. A user's subclass may have left out its constant."""
+        family = getattr(self._distribution, "dist", self._distribution)
+        if type(family).__module__.startswith("scipy.stats"):
+            return True
+        return not self._shape and abs(self._distribution.expect(np.ones_like) - 1) < 1e-5
 
     def sample(self, count: int, rng: Rng) -> Floats:
         size: Any = (count, *self._repeats)
-        if not self._univariate:
+        if not self.univariate:
             size = math.prod(size)  # Some families take only a number.
         elif hasattr(self._distribution, "rvs"):
             size += self._shape  # Only here does `size` include the parameters' own shape.
@@ -101,6 +114,8 @@ class _Adapter:
         with np.errstate(all="ignore"):
             logq = self._each_logpdf(rows.reshape(-1, *self._shape))
             logq = np.reshape(logq, (len(rows), -1)).sum(axis=1)
+        if self._turn is not None:
+            logq[((rows < self._turn) | (rows > self._turn + 2 * np.pi)).any(axis=1)] = -np.inf
         return np.where(np.isnan(logq), -np.inf, logq)
 
     def _each_logpdf(self, draws: Floats) -> Any:
@@ -110,7 +125,7 @@ class _Adapter:
             if valid.any():
                 logq[valid] = self._logpdf((draws[valid] / draws[valid].sum(1, keepdims=True)).T)
             return logq
-        if self._univariate or len(self._shape) == 1:
+        if self.univariate or len(self._shape) == 1:
             return self._logpdf(draws)
         return [self._logpdf(draw) for draw in draws]
 

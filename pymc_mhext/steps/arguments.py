@@ -1,7 +1,11 @@
 """Reading the arguments that users give a step."""
 
+import difflib
+import inspect
 import operator
+import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +17,13 @@ from pytensor.graph.basic import Variable
 from pymc_mhext.arrays import Floats
 from pymc_mhext.target import Layout, Slot, Space, find_variables
 from pymc_mhext.target.variables import list_names
+
+_FROM_PYMC_METROPOLIS = {
+    "S": "Use RandomWalkMH(scale=...) for standard deviations, or cov=... for a covariance.",
+    "scaling": "Use RandomWalkMH(scale=...).",
+    "proposal_dist": "Use RandomWalkMH(proposal=...), a function of the current value.",
+    "tune_interval": "Here the step chooses its own tuning windows, so leave it out.",
+}
 
 
 def is_by_variable(model: pm.Model, given: Any) -> bool:
@@ -57,6 +68,35 @@ def read_count(name: str, given: Any) -> int:
     return count
 
 
+def read_flag(name: str, given: Any) -> bool:
+    """True or false. Any text would count as true, "False" included."""
+    if not (isinstance(given, int | np.bool_ | np.integer) and given in (0, 1)):
+        raise TypeError(f"{name} must be True or False, not {given!r}.")
+    return bool(given)
+
+
+def read_path(given: Any) -> Path | None:
+    """Where the checkpoint is, whatever the working directory later becomes."""
+    if not isinstance(given, str | os.PathLike | None):
+        raise TypeError(f"checkpoint must be the path of a file, not {given!r}.")
+    return None if given is None else Path(given).expanduser().resolve()
+
+
+def unknown_keyword(step: type, name: str) -> TypeError:
+    """The error for a keyword that a step does not take, with what was probably meant."""
+    signatures = [inspect.signature(c) for c in _constructors(step)]
+    known = [p.name for s in signatures for p in s.parameters.values() if p.kind == p.KEYWORD_ONLY]
+    if name in inspect.signature(pm.sample).parameters:
+        hint = f"Pass it to pm.sample, as in pm.sample({name}=..., step=step)."
+    elif name in _FROM_PYMC_METROPOLIS:
+        hint = f"That belongs to pm.Metropolis. {_FROM_PYMC_METROPOLIS[name]}"
+    elif close := difflib.get_close_matches(name, known, n=1):
+        hint = f"Did you mean {close[0]!r}?"
+    else:
+        hint = f"Its keywords are {', '.join(known)}."
+    return TypeError(f"{step.__name__} takes no {name!r}. {hint}")
+
+
 def read_space(given: Any) -> Space:
     """The name of a space."""
     if given not in ("natural", "unconstrained"):
@@ -91,6 +131,10 @@ def read_covariance(given: Any, layout: Layout) -> Floats:
         if np.allclose(correlation, correlation.T) and np.linalg.eigvalsh(correlation)[0] > 1e-15:
             return cov
     raise ValueError(f"{label} must be finite, symmetric and positive definite.")
+
+
+def _constructors(step: type) -> list[Any]:
+    return [vars(c)["__init__"] for c in step.__mro__[:-1] if "__init__" in vars(c)]
 
 
 def _owner(model: pm.Model, label: Any) -> Any:

@@ -26,7 +26,14 @@ from pymc_mhext.evaluation.journal import JournalWriter
 from pymc_mhext.evaluation.ledger import Ledger
 from pymc_mhext.evaluation.workers import Workers
 from pymc_mhext.steps import naming
-from pymc_mhext.steps.arguments import choose_variables, is_by_variable, read_count
+from pymc_mhext.steps.arguments import (
+    choose_variables,
+    is_by_variable,
+    read_count,
+    read_flag,
+    read_path,
+    unknown_keyword,
+)
 from pymc_mhext.steps.output import Output, Stats
 from pymc_mhext.steps.plan import Plan, warn_of_costly_deterministics
 from pymc_mhext.steps.run import Run
@@ -47,8 +54,13 @@ class MetropolisHastings(BlockedStep):
     kind: ClassVar[str]
     _state_class = StepMethodState
 
-    def __new__(cls, vars: Any = None, **options: Any) -> Any:
-        if options.get("blocked") in (None, True):
+    def __new__(cls, vars: Any = None, *positional: Any, **options: Any) -> Any:
+        if positional:
+            raise TypeError(
+                f"{cls.__name__} takes only `vars` by position. Put several variables in a list, "
+                "and pass everything else by keyword."
+            )
+        if options.get("blocked") is None or read_flag("blocked", options["blocked"]):
             return object.__new__(cls)
         model = pm.modelcontext(options.get("model"))
         keyed = next((k for k, value in options.items() if is_by_variable(model, value)), "")
@@ -60,7 +72,7 @@ class MetropolisHastings(BlockedStep):
                 own[keyed] = {variable: setting[variable]}
             if options.get("name"):
                 own["name"] = f"{options['name']}_{variable.name}"
-            if path := _read_path(options.get("checkpoint")):
+            if path := read_path(options.get("checkpoint")):
                 own["checkpoint"] = f"{path}.{model.free_RVs.index(variable)}"
             steps.append(cls([variable], **options | own))
         return CompoundStep(steps)
@@ -82,7 +94,10 @@ class MetropolisHastings(BlockedStep):
         initial_point: Point | None = None,
         compile_kwargs: dict[str, Any] | None = None,
         blocked: bool = True,
+        **unknown: Any,
     ) -> None:
+        if unknown:
+            raise unknown_keyword(type(self), next(iter(unknown)))
         # The kernel always compiles with Numba and jointly, so PyMC's last three change nothing.
         if executor is not None and not isinstance(executor, Executor):
             raise TypeError(
@@ -97,9 +112,10 @@ class MetropolisHastings(BlockedStep):
         self._steps = (
             None if steps_per_draw is None else read_count("steps_per_draw", steps_per_draw)
         )
-        self._record, self._jitter, self._check = record, jitter, check
+        self._record, self._jitter = read_flag("record", record), read_flag("jitter", jitter)
+        self._check = read_flag("check", check)
         self._executor, self._process = executor, os.getpid()
-        self._checkpoint_path = _read_path(checkpoint)
+        self._checkpoint_path = read_path(checkpoint)
         self._sources = [variable.name for variable in density_sources(self.model)]
         self._run: Run | None = None
         self._ledger: Ledger | None = None
@@ -227,7 +243,7 @@ class MetropolisHastings(BlockedStep):
     def _open_ledger(self, target: Target, journal: JournalWriter | None) -> Ledger | None:
         if self._executor is not None and self._workers is None:
             self._workers = Workers(self._executor, target.log_likelihood)
-        if self._workers is not None or journal is not None:
+        if self._workers is not None or journal is not None or target.draws_noise:
             self._ledger = Ledger(target, self._workers, journal)
         return self._ledger
 
@@ -293,7 +309,9 @@ class MetropolisHastings(BlockedStep):
             raise _executor_in_another_process()
         stale = self._was_stale if self._plan is None else self._plan.is_stale()
         state = vars(self) | dict.fromkeys(_BOUND_TO_PROCESS) | {"_was_stale": stale}
-        return _restore, (type(self), pickling.dumps(state))
+        pickling.send_functions_by_value(state)
+        # The state is left to the caller's pickler, so that a model pickled beside it stays ours.
+        return object.__new__, (type(self),), state
 
     def __copy__(self) -> Any:
         # PyMC's population samplers copy each step once for each chain.
@@ -303,24 +321,12 @@ class MetropolisHastings(BlockedStep):
         return copy
 
 
-def _read_path(given: Any) -> Path | None:
-    if not isinstance(given, str | os.PathLike | None):
-        raise TypeError(f"checkpoint must be the path of a file, not {given!r}.")
-    return None if given is None else Path(given).expanduser().resolve()
-
-
 def _executor_in_another_process() -> ValueError:
     return ValueError(
         "An executor works only in the process that made it, but pm.sample runs chains in other "
         "processes when cores > 1. Pass pm.sample(cores=1): the executor's workers then share "
         "each chain's likelihood calls."
     )
-
-
-def _restore(cls: type, state: bytes) -> Any:
-    step: Any = object.__new__(cls)
-    vars(step).update(pickle.loads(state))
-    return step
 
 
 def _as_bytes(point: Point) -> bytes | None:

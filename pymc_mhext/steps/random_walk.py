@@ -17,6 +17,7 @@ from pymc_mhext.steps.arguments import (
     choose_variables,
     read_count,
     read_covariance,
+    read_flag,
     read_scale,
     read_space,
 )
@@ -98,6 +99,8 @@ class RandomWalkMH(MetropolisHastings):
         model: pm.Model | None = None,
         **options: Any,
     ) -> None:
+        symmetric = read_flag("symmetric", symmetric)
+        adapt = None if adapt is None else read_flag("adapt", adapt)
         choices = {"scale": scale, "cov": cov, "proposal": proposal}
         given = [name for name, value in choices.items() if value is not None]
         if len(given) > 1:

@@ -1,14 +1,18 @@
 """Where a chain begins: checking the start, dispersing it, and finding out about noise."""
 
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 import numpy as np
 
-from pymc_mhext.arrays import Floats
+from pymc_mhext.arrays import Floats, Integers
 from pymc_mhext.chain import Chain
 from pymc_mhext.target.likelihood import agree
 
 _NOISY_RETRIES = 100
+_JITTER_CALLS = 16  # The most that dispersing a start may cost.
+_INTEGER_TRIES = 6
+_MOST_CARRIED = 64  # Continuous elements. Each costs four evaluations of the prior for each try.
 
 
 def start_chain(chain: Chain, values: Floats) -> None:
@@ -50,16 +54,72 @@ def is_default_start(chain: Chain) -> bool:
 
 def jitter_start(chain: Chain) -> None:
     """Disperse the start, but no further down the density than a walk soon climbs back."""
-    move_to_first(chain, _jittered(chain), floor=chain.log_density - 5 - 2 * chain.layout.size)
+    floor, tries = chain.log_density - 5 - 2 * chain.layout.size, _JITTER_CALLS
+    if chain.layout.integers.any():
+        move_to_first(chain, islice(_other_integers(chain), _INTEGER_TRIES), floor)
+        tries -= _INTEGER_TRIES
+    move_to_first(chain, _jittered(chain, tries), floor)
 
 
-def _jittered(chain: Chain) -> Iterator[Floats]:
+def _other_integers(chain: Chain) -> Iterator[Floats]:
+    """States with ever fewer integers changed. R-hat sees a stuck one only if chains differ."""
+    layout, rng = chain.layout, chain.rng
+    integers = np.flatnonzero(layout.integers)
+    for count in np.geomspace(len(integers), 1, _INTEGER_TRIES).round().astype(int):
+        states = np.tile(chain.current, (3, 1))
+        chosen = rng.choice(integers, count, replace=False)
+        steps = rng.choice([-1, 1], count) * rng.geometric(0.7, count)
+        states[0, chosen] += steps
+        states[1, chosen] -= steps
+        for slot in layout.slots:  # A shuffle keeps a constraint on a sum, or on a permutation.
+            if slot.integer:
+                states[2, slot.span] = rng.permutation(states[2, slot.span])
+        states[0] = _allowed_part(chain, states[0], states[1], chosen)
+        for state in rng.permutation(states[::2]):
+            if (state != chain.current).any() and chain.target.log_prior(state[None])[0] > -np.inf:
+                yield _carry_along(chain, state)
+
+
+def _allowed_part(chain: Chain, first: Floats, second: Floats, chosen: Integers) -> Floats:
+    """The first state, or else the second, or else as much of the first as the prior allows."""
+    allowed = chain.target.log_prior(np.array([first, second])) > -np.inf
+    if allowed.any():
+        return (first, second)[allowed.argmax()]
+    chosen = chosen[:_MOST_CARRIED]
+    singles, state = np.tile(chain.current, (len(chosen), 1)), chain.current.copy()
+    singles[np.arange(len(chosen)), chosen] = first[chosen]
+    chosen = chosen[chain.target.log_prior(singles) > -np.inf]
+    state[chosen] = first[chosen]
+    return state
+
+
+def _carry_along(chain: Chain, state: Floats) -> Floats:
+    """Move each continuous element as far as the new integers have moved its prior's mode."""
+    elements = np.flatnonzero(~chain.layout.integers)
+    if not 0 < len(elements) <= _MOST_CARRIED:
+        return state
+    offsets = np.zeros((2 * len(elements) + 1, len(state)))
+    offsets[np.arange(2 * len(elements)), np.tile(elements, 2)] = np.repeat([1, -1], len(elements))
+    with np.errstate(all="ignore"):
+        modes = []
+        for centre in chain.current, state:  # A Newton step, on differences of one.
+            logp = chain.target.log_prior(centre + offsets)
+            up, down = logp[:-1].reshape(2, -1)
+            curvature = 2 * logp[-1] - up - down
+            modes.append(np.where(curvature > 0, (up - down) / 2 / curvature, np.nan))
+        carried = state.copy()
+        carried[elements] += np.nan_to_num(modes[1] - modes[0], posinf=0, neginf=0)
+    before, after = chain.target.log_prior(np.array([state, carried]))
+    return carried if after > before else state
+
+
+def _jittered(chain: Chain, tries: int) -> Iterator[Floats]:
     """States ever closer to the start, from a uniform jitter of one in the unconstrained space."""
     layout = chain.layout
     movable = np.zeros(len(chain.given))
     for slot in layout.value_slots[: len(layout.slots)]:
         movable[slot.span] = not slot.integer
-    for reach in 0.25 ** np.arange(16 if movable.any() else 0):
+    for reach in 0.25 ** np.linspace(0, 15, tries if movable.any() else 0):
         values = chain.given + reach * movable * chain.rng.uniform(-1, 1, len(movable))
         yield layout.states_from_values(values[None])[0]
 

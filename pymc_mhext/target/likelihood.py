@@ -1,7 +1,5 @@
 """The costly part of a log density: what is counted, journalled and sent to workers."""
 
-import os
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +10,6 @@ from pymc_mhext.arrays import Floats, Integers
 from pymc_mhext.kernel import log_densities, log_density
 from pymc_mhext.native.graphs import compile_graph
 from pymc_mhext.native.routine import Pair, Rng, Routine, addresses, integer_table, routine
-
-_generators = threading.local()
 
 
 class Likelihood:
@@ -30,21 +26,18 @@ class Likelihood:
         self.routines = [Routine(_sum, [addresses(self.parts)])] if several else self.parts
         self._stages = addresses(self.routines)
 
-    def __call__(self, state: Floats) -> float:
-        """The value at a state, with fresh random numbers if it draws any."""
-        return float(run_stages(self._stages, state[None].copy())[0, 0])
+    def __call__(self, state: Floats, seed: int | None = None) -> float:
+        """The value at a state. If it draws random numbers, they are fresh unless seeded."""
+        return float(run_stages(self._stages, state[None].copy(), seed)[0, 0])
 
     def __reduce__(self) -> Any:
         return type(self), self._graphs
 
 
-def run_stages(stages: Integers, states: Floats) -> Floats:
+def run_stages(stages: Integers, states: Floats, seed: int | None = None) -> Floats:
     """For each row, the log density, the log Jacobian and the number of stages that ran."""
-    # A generator must not be shared between threads, nor repeat itself after a fork.
-    if getattr(_generators, "process", None) != os.getpid():
-        _generators.rng, _generators.process = np.random.default_rng(), os.getpid()
     out = np.empty((len(states), 3))
-    log_densities(_generators.rng, stages, np.ascontiguousarray(states), out)
+    log_densities(np.random.default_rng(seed), stages, np.ascontiguousarray(states), out)
     return out
 
 
