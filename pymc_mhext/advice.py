@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from pymc_mhext.arrays import Floats
-from pymc_mhext.proposals.normal import best_acceptance
+from pymc_mhext.moves.normal_walk import best_acceptance
 from pymc_mhext.stats import Weight
 
 _FEWEST_WEIGHTS = 100

@@ -6,19 +6,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_mhext import kernel
 from pymc_mhext.arrays import Floats, Integers
 from pymc_mhext.evaluation.ledger import Ledger
 from pymc_mhext.evaluation.lookahead import Lookahead
-from pymc_mhext.kernel import COLUMNS, Counter
-from pymc_mhext.move import Move, TallyRow, Trap
+from pymc_mhext.kernel.loop import Loop, Parts
+from pymc_mhext.kernel.move import Move, MoveInfo
+from pymc_mhext.kernel.state import COLUMNS, MOVE, Buffers, Counter, Kernel, State
+from pymc_mhext.kernel.transition import log_densities
 from pymc_mhext.native.routine import addresses
 from pymc_mhext.stats import Tally, Weight
 from pymc_mhext.target import Target
 
 _RESPONSE_TIME = 0.05  # Seconds in compiled code before Ctrl-C and the progress bar get a turn.
-_BLOCK_NUMBERS = 2**19
-_LEARNED = ("width", "turns", "proposed", "accepted", "distance")
+_BLOCK_NUMBERS, _BLOCK_DRAWS = 2**19, 4096  # Larger blocks fall out of the processor's cache.
+_SETTINGS = ("index", "kind", "multiscale", "min_step_size", "max_step_size", "target_accept")
+_ADAPTED = ("step_size", "sign_changes")
+_TOTALS = ("chosen", "proposed", "accepted", "squared_jump")
+_UNBUILT: Any = None
 
 
 class Block(NamedTuple):
@@ -38,7 +42,7 @@ class Chain:
     def __init__(
         self,
         target: Target,
-        tallies: Sequence[TallyRow],
+        tallies: Sequence[MoveInfo],
         seed: np.random.SeedSequence,
         ledger: Ledger | None = None,
     ) -> None:
@@ -57,9 +61,9 @@ class Chain:
             self._stages = np.vstack([cheap, addresses([ledger.routine])])
         # With no likelihood, the prior is what counts as a call.
         self._first_costly = min(target.first_costly, len(target.stages) - 1)
-        self.inverse_scale = np.ones(self.layout.size)
+        self.inverse_scale = np.ones(self.layout.size + 1)  # The last is the log density's.
         self._shape: tuple[int, bool] | None = None
-        self.use([])
+        self.set_moves([])
         self._lookahead: Lookahead | None = None
         self._pace = 1  # Transitions that fit in the response time.
         self.noisy = False
@@ -75,9 +79,9 @@ class Chain:
         return float(self._density.sum())
 
     @property
-    def shares(self) -> Floats:
+    def move_probs(self) -> Floats:
         """How often each move is picked, if they are picked at random."""
-        return np.diff(self._shares[0], prepend=0.0)
+        return np.diff(self._cumulative_probs, prepend=0.0)
 
     def evaluate(self, points: Floats) -> Floats:
         """For each row of the step's own variables, the log density and the log Jacobian."""
@@ -88,11 +92,16 @@ class Chain:
         done = 0
         while done < len(states):
             rows, began = slice(done, done + self._pace), time.perf_counter()
-            kernel.log_densities(self._noise, self._stages, states[rows], out[rows])
+            log_densities(self._noise, self._stages, states[rows], out[rows])
             done += len(out[rows])
             self._keep_pace(len(out[rows]), began)
         self.counters[Counter.CALLS] += np.count_nonzero(out[:, 2] > self._first_costly)
         return out[:, :2]
+
+    def logps(self, points: Floats) -> Floats:
+        """The log density of each row in the state's own space, or -inf where it is not finite."""
+        logps = self.evaluate(points).sum(axis=1)
+        return np.where(np.isfinite(logps), logps, -np.inf)
 
     def complete(self, points: Floats) -> Floats:
         """Append the other variables' present values to each row of the step's own."""
@@ -101,59 +110,65 @@ class Chain:
         states[:, : self.layout.size] = points
         return states
 
-    def place(self, values: Floats) -> None:
-        """Put the chain at PyMC's values. It cannot run until ``jump`` gives it a density."""
+    def set_position(self, values: Floats) -> None:
+        """Put the chain at PyMC's values. It cannot run until ``set_state`` gives it a density."""
         self.given[:] = self._values[:] = values
         self.current[:] = self._candidate[:] = self.layout.states_from_values(values[None])[0]
 
-    def jump(self, point: Floats, density: Floats) -> None:
+    def set_state(self, point: Floats, density: Floats) -> None:
         """Move the step's own variables to a point that ``evaluate`` has seen."""
         if not np.array_equal(point, self.current[: len(point)]):
             self.current[: len(point)] = point
             self.given[:] = self._values[:] = self.layout.values_from_states(self.current[None])[0]
         self._density[:] = density
 
-    def follow(self, values: Floats) -> None:
+    def sync(self, values: Floats) -> None:
         """Go to PyMC's values, where another step has left them."""
         self.given[:] = values
         self.buffers(*self._shape or (1, False))
         self.advance(0)
 
-    def use(
+    def set_moves(
         self,
         moves: Sequence[Move],
         *,
-        shares: Floats | None = None,
-        schedule: Sequence[int] | None = None,
-        trap: Trap | None = None,
+        probs: Floats | None = None,
+        order: Sequence[int] | None = None,
     ) -> None:
-        """From now on pick among these moves: at random by ``shares``, or else in turn."""
+        """From now on pick among these moves: at random by ``probs``, or else in turn."""
         rows = [row.kind for row in self.tallies]
         self.moves = list(moves)
-        self._records = np.zeros(len(moves), dtype=kernel.MOVE)
-        for name in ("index", "kind", "width", "narrowest", "widest", "goal", "turns"):
-            self._records[name] = [getattr(move, name) for move in moves]
-        self._records["address"], self._records["context"] = addresses([m.routine for m in moves]).T
-        self._records["reverse"] = [m.reverse.address if m.reverse else 0 for m in moves]
-        self._records["tally_row"] = [rows.index(move.kind) for move in moves]
-        self._shares, self._trap = np.empty((2, 0)), trap
-        if shares is not None:
-            totals = np.cumsum([shares, trap.shares if trap else shares], axis=1)
-            self._shares = totals / totals[:, -1:]
-        order = range(len(moves)) if schedule is None else schedule
-        self._schedule: Integers = np.array(order, dtype=np.int64)
-        self._shape = None
+        records = self._records = np.zeros(len(moves), dtype=MOVE)
+        for name in (*_SETTINGS, *_ADAPTED):
+            records[name] = [getattr(move, name) for move in moves]
+        records["address"], records["context"] = addresses([move.routine for move in moves]).T
+        records["reverse"] = [move.reverse.address if move.reverse else 0 for move in moves]
+        records["tally_row"] = [rows.index(move.kind) for move in moves]
+        joint = np.array([move.element < 0 for move in moves], dtype=bool)
+        records["jump_row"] = joint * np.cumsum(joint)
+        self._jumps = np.zeros((1 + joint.sum(), self.layout.size + 1))
+        totals = np.empty(0) if probs is None else np.cumsum(probs)
+        self._cumulative_probs = totals / totals[-1:]
+        self._order: Integers = np.array(range(len(moves)) if order is None else order, np.int64)
+        # The old loop holds the addresses of the old moves, which may now be freed.
+        self._shape, self._loop = None, _UNBUILT
+
+    @property
+    def joint_jumps(self) -> Floats:
+        """For each move of several elements, its squared jumps in each, and in the log density."""
+        return self._jumps[1:]
 
     def update_moves(self) -> None:
-        """Bring the moves' widths and totals up to date."""
-        for move, learned in zip(self.moves, self._records[list(_LEARNED)].tolist(), strict=True):
-            for name, value in zip(_LEARNED, learned, strict=True):
-                setattr(move, name, value)
+        """Bring the moves' step sizes and totals up to date."""
+        names = [*_ADAPTED, *_TOTALS]
+        for move, values in zip(self.moves, self._records[names].tolist(), strict=True):
+            vars(move).update(zip(names, values, strict=True))
 
     def reset_totals(self) -> None:
         """Count acceptances afresh from here."""
-        for name in ("proposed", "accepted", "distance"):
+        for name in _TOTALS:
             self._records[name] = 0
+        self._jumps[:] = 0
 
     def block_size(self, steps: int, log: bool) -> int:
         """How many draws to make at once."""
@@ -168,7 +183,7 @@ class Chain:
         self.advance(draws * steps, promised * steps)
         return Block(*(array[:draws] for array in buffers))
 
-    def stand_still(self, draws: int) -> Block:
+    def repeat_current_draw(self, draws: int) -> Block:
         """Up to this many draws that make no transition."""
         block = Block(*(array[:draws] for array in self.buffers(1, False)))
         block.states[:] = self.current[: self.layout.size]
@@ -212,7 +227,7 @@ class Chain:
     @property
     def _mutable(self) -> list[np.ndarray]:
         vectors = [self.current, self._candidate, self.nan_example, self.given, self._values]
-        return [*vectors, self._density, self.counters, self._records]
+        return [*vectors, self._density, self.counters, self._records, self._jumps]
 
     def _keep_pace(self, count: int, began: float) -> None:
         # A ledger answers some calls at once and others slowly, so its past says nothing.
@@ -222,7 +237,7 @@ class Chain:
 
     def _allocate(self, steps: int, log: bool) -> None:
         size, row = self.layout.size, COLUMNS + 2 * self.layout.size
-        draws = max(1, min(4096, _BLOCK_NUMBERS // (row * (steps if log else 1))))
+        draws = max(1, min(_BLOCK_DRAWS, _BLOCK_NUMBERS // (row * (steps if log else 1))))
         tallies = np.zeros((draws, len(self.tallies), len(Tally)), dtype=np.float32)
         described = [Tally.KIND, Tally.DIMENSION, Tally.WIDTH]
         tallies[..., described] = [(t.kind, t.dimension, t.width) for t in self.tallies]
@@ -234,30 +249,31 @@ class Chain:
             weights=np.empty((draws, len(Weight))),
             log=np.empty((draws, steps if log else 0, row)),
         )
-        state = kernel.State(
-            size,
-            self.current,
-            self._candidate,
-            self._density,
-            self._stages,
-            self._first_costly,
-            self._records,
-            self._shares,
-            addresses([self._trap.proposal] if self._trap else []),
-            float(self._trap.level) if self._trap else 0.0,
-            self._schedule,
-            self._kernel_rng,
-            self._noise,
-            self.counters,
-            self.nan_example,
-            self.inverse_scale,
-            addresses(self.layout.converters),
-            self.given,
-            self._values,
-            steps,
-            buffers.log.reshape(-1, row) if log else np.empty((1, row)),
-            *buffers[:-1],
+        state = State(
+            current=self.current,
+            candidate=self._candidate,
+            density=self._density,
+            given=self.given,
+            values=self._values,
+            nan_example=self.nan_example,
+            counters=self.counters,
+            moves=self._records,
+            jumps=self._jumps,
+            rng=self._kernel_rng,
+            noise=self._noise,
         )
-        self._loop, self._shape = kernel.Loop(state), (steps, log)
+        kernel = Kernel(
+            size=size,
+            stages=self._stages,
+            first_costly=self._first_costly,
+            cumulative_probs=self._cumulative_probs,
+            order=self._order,
+            inverse_scale=self.inverse_scale,
+            converters=addresses(self.layout.converters),
+            steps=steps,
+        )
+        rows = buffers.log.reshape(-1, row) if log else np.empty((1, row))
+        parts = Parts(state, kernel, Buffers(rows, *buffers[:-1]))
+        self._loop, self._shape = Loop(parts), (steps, log)
         if self.ledger is not None and self.ledger.workers is not None:
-            self._lookahead = Lookahead(state, self.ledger, self.snapshot, self.restore)
+            self._lookahead = Lookahead(parts, self.ledger, self.snapshot, self.restore)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_mhext.chain import Chain
-from pymc_mhext.move import TallyRow
+from pymc_mhext.kernel.move import MoveInfo
 from pymc_mhext.target import Layout
 
 STANDARD_ERRORS = 5
@@ -36,11 +36,11 @@ def as_point(layout, values):
 
 
 def make_chain(target, moves, *, start=None, seed=0, **order):
-    """A chain at ``start`` that is ready to run. ``order`` is ``shares`` or ``schedule``."""
-    tallies = [TallyRow(kind, target.layout.size) for kind in dict.fromkeys(m.kind for m in moves)]
+    """A chain at ``start`` that is ready to run. ``order`` is ``probs`` or ``order``."""
+    tallies = [MoveInfo(kind, target.layout.size) for kind in dict.fromkeys(m.kind for m in moves)]
     chain = Chain(target, tallies, np.random.SeedSequence(seed))
-    chain.use(moves, **order)
-    chain.follow(target.layout.default_values if start is None else target.layout.flatten(start))
+    chain.set_moves(moves, **order)
+    chain.sync(target.layout.default_values if start is None else target.layout.flatten(start))
     return chain
 
 

@@ -7,13 +7,11 @@ import numpy as np
 import pymc as pm
 import pytest
 from battery import (
-    STANDARD_ERRORS,
     assert_invariant,
     drive_moves,
     drive_step,
     exact_points,
     make_chain,
-    measure,
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -21,38 +19,43 @@ from models import count, gamma, mixed, nested, pair, simplex
 from scipy import integrate, stats
 
 from pymc_mhext import AdaptiveMH
-from pymc_mhext.adaptation.fit import Sample, defended, fit_draws, single_component
-from pymc_mhext.adaptation.slopes import match_slopes
-from pymc_mhext.adaptation.straighten import fit_warp
-from pymc_mhext.move import Trap
-from pymc_mhext.proposals.discrete import weighted_redraw
-from pymc_mhext.proposals.mixture import Mixture, blend
-from pymc_mhext.proposals.mixture_moves import guided_walk, independence_move
-from pymc_mhext.proposals.normal import joint_walk
-from pymc_mhext.proposals.scaling import rescaling
-from pymc_mhext.proposals.warp import Warp
+from pymc_mhext.approximation.fit_transport import fit_transport
+from pymc_mhext.approximation.mixture import Mixture, blend
+from pymc_mhext.approximation.mixture_em import (
+    Sample,
+    fit_draws,
+    single_component,
+    with_defensive_components,
+)
+from pymc_mhext.approximation.score_matching import match_scores
+from pymc_mhext.approximation.transport import TriangularMap
+from pymc_mhext.moves.discrete import weighted_redraw
+from pymc_mhext.moves.mixture import crank_nicolson, independence_move
+from pymc_mhext.moves.scaling import rescaling
 from pymc_mhext.stats import Column
 from pymc_mhext.target import Layout, Target
 from pymc_mhext.target.hierarchy import find_groups
 
 BOTH, CONTINUOUS = np.arange(2), np.zeros(2, dtype=bool)
 # The second element is shifted by a square of the first, and scaled by its exponential.
-WARP = Warp(
+WARP = TriangularMap(
     numbers=np.array([[0.2, -0.1], [1.5, 0.7], [0.5, 1.0], [1.3, 0.6], [-2, -2], [2, 2]]),
     order=np.array([[0, 0, 0], [1, 2, 3]]),
     factors=np.array([[0, 4, 4], [2, 2, 4], [2, 4, 4]]),
     coefficients=np.array([1.5, 0.3, 0.4]),
-    leads=(0,),
+    conditioners=(0,),
 )
 WARPED = Mixture(
     weights=np.array([0.6, 0.4]),
     means=np.array([[-0.5, 0.2], [0.6, -0.4]]),
-    roots=np.array([[[0.6, 0], [0.2, 0.9]], [[0.9, 0], [-0.3, 0.6]]]),
+    chols=np.array([[[0.6, 0], [0.2, 0.9]], [[0.9, 0], [-0.3, 0.6]]]),
     dofs=np.array([4.0, 12.0]),
-    warp=WARP,
+    transport=WARP,
 )
-BARE = replace(single_component(np.ones(2), np.eye(2), 3), bare=True)
-POOR = replace(blend((0.8, WARPED), (0.2, BARE)), fence=np.array([[-1, -2], [1.5, 1], [1.0, 2]]))
+BARE = replace(single_component(np.ones(2), np.eye(2), 3), untransformed=True)
+POOR = replace(
+    blend((0.8, WARPED), (0.2, BARE)), compression=np.array([[-1, -2], [1.5, 1], [1.0, 2]])
+)
 
 
 def starts(model, size=4000):
@@ -69,14 +72,14 @@ def funnel_draws(size):
 def test_mixture_moves_keep_the_target(width):
     move = independence_move(POOR, BOTH, CONTINUOUS)
     if width:
-        move = guided_walk(POOR, BOTH, CONTINUOUS, width)
+        move = crank_nicolson(POOR, BOTH, CONTINUOUS, width)
     assert_invariant(drive_moves(models.target(pair), [move]), starts(pair))
 
 
 @pytest.mark.parametrize("guided", [False, True])
 def test_rounded_mixture_moves_keep_a_count(guided):
     arguments = single_component(np.array([3.0]), np.array([[0.9]]), 4), BOTH[:1], np.array([True])
-    move = guided_walk(*arguments, 0.6) if guided else independence_move(*arguments)
+    move = crank_nicolson(*arguments, 0.6) if guided else independence_move(*arguments)
     assert_invariant(drive_moves(models.target(count), [move]), starts(count))
 
 
@@ -97,32 +100,6 @@ def test_rescaling_keeps_a_hierarchy():
     assert_invariant(drive, points, moving=["tau_log__", "theta"])
 
 
-def test_other_shares_in_a_trap_keep_the_target():
-    # The proposal is too low on the left, where a timid walk takes over.
-    shifted = single_component(np.full(2, 0.7), np.linalg.cholesky([[1, 0.9], [0.9, 1]]))
-    timid = joint_walk(BOTH, np.full(2, 0.1), CONTINUOUS)
-    moves = [independence_move(shifted, BOTH, CONTINUOUS), timid]
-    trap = Trap(moves[0].routine, 0.3, np.array([0.05, 0.95]))
-    order = {"shares": np.array([0.95, 0.05]), "trap": trap}
-    assert_invariant(drive_moves(models.target(pair), moves, **order), starts(pair))
-
-    # The same choice of moves, with its part of the Hastings term left out.
-    target = models.target(pair)
-    inside, outside = (
-        drive_moves(target, moves, transitions=1, shares=shares, seed=seed)
-        for seed, shares in enumerate([trap.shares, order["shares"]])
-    )
-
-    def uncorrected(point):
-        for _ in range(10):
-            x = target.layout.flatten(point)
-            height = stats.multivariate_normal.logpdf(x, cov=[[1, 0.9], [0.9, 1]])
-            point = (inside if height - shifted.logpdf(x[None])[0] > trap.level else outside)(point)
-        return point
-
-    assert measure(uncorrected, starts(pair, 600)).drift > STANDARD_ERRORS
-
-
 def test_the_logged_proposal_density_is_the_mixtures():
     chain = make_chain(models.target(pair), [independence_move(POOR, BOTH, CONTINUOUS)])
     [log] = chain.run(1, 200, log=True).log
@@ -131,10 +108,10 @@ def test_the_logged_proposal_density_is_the_mixtures():
 
 
 def test_an_unwarped_component_is_scipys_student_t():
-    root, points = WARPED.roots[0], np.random.default_rng(0).normal(size=(20, 2))
-    expected = stats.multivariate_t([1, 2], root @ root.T, df=5).logpdf(points)
+    chol, points = WARPED.chols[0], np.random.default_rng(0).normal(size=(20, 2))
+    expected = stats.multivariate_t([1, 2], chol @ chol.T, df=5).logpdf(points)
     np.testing.assert_allclose(
-        single_component(np.array([1.0, 2]), root, 5).logpdf(points), expected
+        single_component(np.array([1.0, 2]), chol, 5).logpdf(points), expected
     )
 
 
@@ -163,9 +140,9 @@ def test_the_tuned_step_keeps_the_target(model):
 
 def test_a_warp_closes_a_funnel():
     points = funnel_draws(3000)
-    warp = fit_warp(points, np.full(3000, 1 / 3000), 3000)
-    images, neck = warp.apply(points)[0], points[:, 3] < -2
-    assert warp.leads[0] == 3
+    transport = fit_transport(points, np.full(3000, 1 / 3000), 3000)
+    images, neck = transport.apply(points)[0], points[:, 3] < -2
+    assert transport.conditioners[0] == 3
     np.testing.assert_allclose(images[neck, :3].std(0), images[~neck, :3].std(0), rtol=0.2)
 
 
@@ -174,16 +151,16 @@ def test_a_fit_takes_as_many_components_as_help():
     one = rng.normal(size=(2000, 3))
     two = one + np.outer(rng.choice([-4, 4], 2000), [1, 1, 0])
     assert len(fit_draws(Sample.of_draws(one, 2000)).weights) == 1
-    fit = defended(fit_draws(Sample.of_draws(two, 2000)))
+    fit = with_defensive_components(fit_draws(Sample.of_draws(two, 2000)))
     at_mode, between = fit.logpdf(np.array([[4.0, 4, 0], [0, 0, 0]]))
     assert at_mode > between + 3
 
 
 def test_slopes_give_a_normal_exactly_from_a_few_crowded_states():
     rng = np.random.default_rng(0)
-    root = np.tril(rng.normal(size=(6, 6))) / 2 + 2 * np.eye(6)
+    chol = np.tril(rng.normal(size=(6, 6))) / 2 + 2 * np.eye(6)
     points = 1 + rng.normal(size=(40, 6)) * 2
-    slopes = -(points - 0.5) @ np.linalg.inv(root @ root.T)
-    mean, found = match_slopes(points, slopes, np.eye(6))
+    slopes = -(points - 0.5) @ np.linalg.inv(chol @ chol.T)
+    mean, found = match_scores(points, slopes, np.eye(6))
     np.testing.assert_allclose(mean, 0.5, atol=0.05)
-    np.testing.assert_allclose(found @ found.T, root @ root.T, atol=0.2)
+    np.testing.assert_allclose(found @ found.T, chol @ chol.T, atol=0.2)

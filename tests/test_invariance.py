@@ -122,7 +122,7 @@ def gamma_move(proposal, kind=Kind.WALK, symmetric=False):
     return joint_move(independence_proposals(proposal, layout), kind, symmetric)
 
 
-@pytest.mark.parametrize("order", [{"shares": np.array([1.0, 3.0])}, {"schedule": [0, 1, 1]}])
+@pytest.mark.parametrize("order", [{"probs": np.array([1.0, 3.0])}, {"order": [0, 1, 1]}])
 def test_several_moves_keep_the_distribution(order):
     moves = [gamma_move(LOG_NORMAL_WALK), gamma_move(EXPONENTIAL, Kind.INDEPENDENCE)]
     assert_invariant(drive_moves(models.target(gamma), moves, **order), starts(gamma))

@@ -112,7 +112,9 @@ def test_noisy_likelihood(options):
     model = black_box(lambda x: log_normal_pdf(1, x, 1) + noise.normal(-(1.5**2) / 2, 1.5))
     x, _ = draws_and_acceptance(mh.RandomWalkMH(model=model, **options), "x")
     assert_moments(x, 0.5, 0.5**0.5)
-    assert np.mean(np.diff(x) ** 2) > 0.05  # Tuning must not mistake noise for too wide a step.
+    assert (
+        np.mean(np.diff(x) ** 2) > 0.05
+    )  # WarmupResult must not mistake noise for too wide a step.
 
 
 @pytest.mark.parametrize("blocked", [True, False])

@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+from typing import NamedTuple
 
 import numpy as np
 import pymc as pm
@@ -11,36 +12,43 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
+from pymc_mhext.arrays import Floats
 from pymc_mhext.native import vector_math
 from pymc_mhext.native.graphs import compile_graph
+from pymc_mhext.native.packing import unpack
 from pymc_mhext.native.routine import (
     Routine,
-    addresses,
-    call,
-    integer_table,
     python_routine,
     routine,
     uniform,
-    vector,
 )
+from pymc_mhext.native.routine import run as run_routine
 
 X = pt.dvector("x", shape=(2,))
 
 
-@routine
-def _scale_and_draw(x, y, context, rng, index, width):
-    y[0] = x[0] * vector(context, 0)[index] * width
-    return uniform(rng), float(len(vector(context, 0)))
+class Factors(NamedTuple):
+    factors: Floats
+
+
+class Inner(NamedTuple):
+    routine: Routine
 
 
 @routine
-def _forward(x, y, context, rng, index, width):
-    inner = integer_table(context, 0)
-    return call(inner[0, 0], inner[0, 1], x, y, rng, 1, 10.0)
+def _scale_and_draw(x, y, context, rng, index, step_size):
+    factors = unpack(context, Factors).factors
+    y[0] = x[0] * factors[index] * step_size
+    return uniform(rng), float(len(factors))
+
+
+@routine
+def _forward(x, y, context, rng, index, step_size):
+    return run_routine(unpack(context, Inner).routine, x, y, rng, 1, 10.0)
 
 
 def through_another(inner):
-    return Routine(_forward, [addresses([inner])], keep=inner)
+    return Routine(_forward, Inner(inner))
 
 
 def run(function, xs, seed=0):
@@ -50,9 +58,17 @@ def run(function, xs, seed=0):
 
 
 def test_call_by_address_passes_every_argument():
-    results, ys = run(through_another(Routine(_scale_and_draw, [np.arange(5.0, 8)])), [[1], [2]])
+    results, ys = run(
+        through_another(Routine(_scale_and_draw, Factors(np.arange(5.0, 8)))), [[1], [2]]
+    )
     assert_array_equal(ys, [[60], [120]])
     assert_array_equal(results, np.c_[np.random.default_rng(0).random(2), [3, 3]])
+
+
+@pytest.mark.parametrize("wrong", [np.arange(3), np.ones((3, 1)), np.ones(6)[::2], [1.0]])
+def test_an_array_of_the_wrong_type_or_rank_is_refused(wrong):
+    with pytest.raises(TypeError, match="factors must be a contiguous"):
+        Routine(_scale_and_draw, Factors(wrong))
 
 
 def test_python_shares_the_generator_and_leaks_no_references():
@@ -77,7 +93,7 @@ def test_exception_crosses_compiled_frames_intact(error):
 
 def test_routine_refuses_to_carry_its_address_to_another_process():
     with pytest.raises(TypeError, match="cannot be pickled"):
-        pickle.dumps(Routine(_scale_and_draw, [np.ones(1)]))
+        pickle.dumps(Routine(_scale_and_draw, Factors(np.ones(1))))
 
 
 def test_cached_code_never_keeps_old_data():

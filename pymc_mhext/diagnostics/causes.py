@@ -11,7 +11,7 @@ from pymc_mhext import stats
 from pymc_mhext.advice import tails_too_light, width_factor
 from pymc_mhext.diagnostics.acceptance import METROPOLIS, MoveTotals
 from pymc_mhext.diagnostics.runs import StepLog, find_steps, plain_name
-from pymc_mhext.proposals.normal import best_acceptance
+from pymc_mhext.moves.normal_walk import best_acceptance
 from pymc_mhext.stats import Evidence, Weight
 
 _FEWEST_CANDIDATES = 50

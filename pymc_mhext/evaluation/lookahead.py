@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from pymc_mhext import kernel
 from pymc_mhext.arrays import Floats
 from pymc_mhext.evaluation.ledger import Ledger
-from pymc_mhext.kernel import Counter
+from pymc_mhext.kernel.loop import Loop, Parts
+from pymc_mhext.kernel.state import Counter
 from pymc_mhext.native.routine import Pair, Rng, addresses, python_routine
 from pymc_mhext.stats import Column, Kind, Reason
 
@@ -27,22 +27,22 @@ class Lookahead:
 
     def __init__(
         self,
-        state: kernel.State,
+        parts: Parts,
         ledger: Ledger,
         snapshot: Callable[[], Any],
         restore: Callable[[Any], None],
     ) -> None:
         assert ledger.workers is not None
+        state, kernel, buffers = parts
         self._ledger, self._workers = ledger, ledger.workers
         self._snapshot, self._restore = snapshot, restore
         self._counters, self._moves = state.counters, state.moves
         self._routine = python_routine(self._guess)
         self._independent = (state.moves["kind"] == Kind.INDEPENDENCE).any()
-        self._log = np.empty((_LONGEST_HORIZON, state.log.shape[1]))
-        stages = np.vstack([state.stages[:-1], addresses([self._routine])])
-        self._loop = kernel.Loop(
-            state._replace(stages=stages, log=self._log, draw_states=state.draw_states[:0])
-        )
+        self._log = np.empty((_LONGEST_HORIZON, buffers.log.shape[1]))
+        stages = np.vstack([kernel.stages[:-1], addresses([self._routine])])
+        no_draws = buffers._replace(log=self._log, states=buffers.states[:0])
+        self._loop = Loop(Parts(state, kernel._replace(stages=stages), no_draws))
         self._foreseen = 0
 
     def prepare(self, wanted: int, promised: int) -> int:

@@ -1,51 +1,63 @@
 """Calling compiled functions by address, so that one cached loop serves every model.
 
-A *routine* is a Numba function ``(x, y, context, rng, index, width) -> (float, float)``.
-``context`` is the address of a table that locates the routine's own arrays. This is the only
-module that relies on Numba's internals.
+A *routine* is a Numba function ``(x, y, context, rng, index, step_size) -> (float, float)``.
+``context`` is the address of its own arrays, which it reads by name with ``unpack``.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from numba import carray, njit, types
+from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from numba.np.random.generator_core import next_double
 
-from pymc_mhext.arrays import Floats, Integers
+from pymc_mhext.arrays import Floats, Integers, Table
 from pymc_mhext.native.cache import cached_njit
+from pymc_mhext.native.packing import GENERATOR, Packed, Rng, unpack
 
-type Rng = np.random.Generator
 type Pair = tuple[float, float]
 
 _VECTOR = types.float64[::1]
 _PAIR = types.UniTuple(types.float64, 2)
-GENERATOR = types.NumPyRandomGeneratorType("NumPyRandomGeneratorType")
 _ARGUMENTS = (_VECTOR, _VECTOR, types.int64, GENERATOR, types.int64, types.float64)
 _addresses: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
-_TABLE_WIDTH = 4  # An address and up to three lengths.
+_NO_DRAWS = np.random.default_rng(0)  # For routines that draw nothing.
 
 # A routine is only ever called by address, so the wrappers for Python and C would be wasted work.
 routine = cached_njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 compiled = cached_njit(error_model="numpy", no_cfunc_wrapper=True)
 
 
-class Routine:
-    """A compiled function bound to its arrays, which stay alive as long as it does.
+class Callee(NamedTuple):
+    """A routine, as another one sees it."""
 
-    Addresses mean nothing in another process, so a routine is never pickled.
+    address: int
+    context: int
+
+
+class Pointers(NamedTuple):
+    """The addresses of objects whose types only their routine knows."""
+
+    addresses: Integers
+
+
+class Routine:
+    """A compiled function bound to a ``NamedTuple`` of arrays, which live as long as it does.
+
+    Generated code gives a plain list instead, and finds each array with ``locate``. Addresses mean
+    nothing in another process, so a routine is never pickled.
     """
 
-    def __init__(self, function: Any, arrays: Sequence[np.ndarray] = (), keep: Any = None) -> None:
+    packed_as = Callee
+
+    def __init__(self, function: Any, arrays: Any = (), keep: Any = None) -> None:
         self._alive = (function, arrays, keep)
-        self._table = np.zeros((len(arrays), _TABLE_WIDTH), dtype=np.int64)
-        for row, array in zip(self._table, arrays, strict=True):
-            assert array.flags.c_contiguous
-            lengths = array.shape[: _TABLE_WIDTH - 1]
-            row[: 1 + len(lengths)] = (array.ctypes.data, *lengths)
+        if not hasattr(arrays, "_fields"):
+            arrays = Pointers(np.array([array.ctypes.data for array in arrays], dtype=np.int64))
+        self._packed = Packed(arrays)
         if function not in _addresses:
             function.compile(_ARGUMENTS)
             result = function.overloads[_ARGUMENTS]
@@ -54,12 +66,12 @@ class Routine:
                 result.fndesc.llvm_func_name
             )
         self.address = _addresses[function]
-        self.context = self._table.ctypes.data
+        self.context = self._packed.address
 
     def __reduce__(self) -> Any:
         raise TypeError("A compiled routine cannot be pickled: build it again in the new process.")
 
-    def over_rows(self, xs: Floats, ys: Floats, rng: Rng) -> Floats:
+    def over_rows(self, xs: Floats, ys: Floats, rng: Rng = _NO_DRAWS) -> Floats:
         """Call the routine on each pair of rows, and return the pairs of results."""
         results = np.empty((len(xs), 2))
         _over_rows(self.address, self.context, xs, ys, rng, results)
@@ -68,10 +80,10 @@ class Routine:
 
 def python_routine(function: Callable[[Floats, Floats, Rng], Pair]) -> Routine:
     """Let compiled code call ``function(x, y, rng)``. Its exceptions reach the caller."""
-    return Routine(_python_routine, [np.array([id(function)])], keep=function)
+    return Routine(_python_routine, Pointers(np.array([id(function)])), keep=function)
 
 
-def addresses(routines: Sequence[Routine]) -> Integers:
+def addresses(routines: Sequence[Routine]) -> Table:
     """One row of address and context for each routine."""
     return np.array([(r.address, r.context) for r in routines], dtype=np.int64).reshape(-1, 2)
 
@@ -167,41 +179,16 @@ def stream_address(typing: Any, bit_generator: Any) -> Any:
     return types.uintp(bit_generator), generate
 
 
-@intrinsic
-def _table_entry(typing: Any, context: Any, row: Any, column: Any) -> Any:
-    def generate(target: Any, builder: Any, signature: Any, values: Any) -> Any:
-        context, row, column = values
-        table = builder.inttoptr(context, context.type.as_pointer())
-        offset = builder.add(builder.mul(row, row.type(_TABLE_WIDTH)), column)
-        return builder.load(builder.gep(table, [offset]))
-
-    return types.int64(types.int64, types.int64, types.int64), generate
-
-
 @njit(inline="always")
 def locate(context: int, row: int) -> Any:
-    """A pointer to the routine's array number ``row``."""
-    return pointer(_table_entry(context, row, 0))
+    """A pointer to the array with this number, in a routine that was given a plain list."""
+    return pointer(unpack(context, Pointers).addresses[row])
 
 
 @njit(inline="always")
-def vector(context: int, row: int) -> Floats:
-    """The routine's array number ``row``, as a vector."""
-    return carray(locate(context, row), _table_entry(context, row, 1), np.float64)
-
-
-@njit(inline="always")
-def matrix(context: int, row: int) -> Floats:
-    """The routine's array number ``row``, as a matrix."""
-    shape = (_table_entry(context, row, 1), _table_entry(context, row, 2))
-    return carray(locate(context, row), shape, np.float64)
-
-
-@njit(inline="always")
-def integer_table(context: int, row: int) -> Integers:
-    """The routine's array number ``row``, as a matrix of integers."""
-    shape = (_table_entry(context, row, 1), _table_entry(context, row, 2))
-    return carray(locate(context, row), shape, np.int64)
+def run(callee: Routine, x: Floats, y: Floats, rng: Rng, index: int, step_size: float) -> Pair:
+    """Call a routine that is a field of a packed tuple."""
+    return call(callee.address, callee.context, x, y, rng, index, step_size)
 
 
 @njit(inline="always")
@@ -210,37 +197,11 @@ def uniform(rng: Rng) -> float:
     return next_double(rng.bit_generator)
 
 
-@intrinsic
-def store(typing: Any, address: Any, value: Any) -> Any:
-    """Keep a tuple at an address, in compiled form. Python must keep its members alive."""
-
-    def generate(target: Any, builder: Any, signature: Any, values: Any) -> Any:
-        packed = values[1]
-        for position, member in enumerate(value):
-            if isinstance(member, types.Array) or member == GENERATOR:
-                # With no owner of its own, a member needs no reference counting.
-                owner = target.data_model_manager[member].get_field_position("meminfo")
-                packed = builder.insert_value(packed, cgutils.voidptr_t(None), [position, owner])
-        builder.store(packed, builder.inttoptr(values[0], packed.type.as_pointer()))
-        return target.get_dummy_value()
-
-    return types.none(types.int64, value), generate
-
-
-@intrinsic
-def load(typing: Any, address: Any, kind: Any) -> Any:
-    """The tuple of this type that was stored at an address."""
-
-    def generate(target: Any, builder: Any, signature: Any, values: Any) -> Any:
-        pointer_type = target.get_value_type(kind.instance_type).as_pointer()
-        return builder.load(builder.inttoptr(values[0], pointer_type))
-
-    return kind.instance_type(types.int64, kind), generate
-
-
 @routine
-def _python_routine(x: Floats, y: Floats, context: int, rng: Rng, index: int, width: float) -> Pair:
-    return call_python(carray(locate(context, 0), 1, np.int64)[0], (x, y, rng), _PAIR)
+def _python_routine(
+    x: Floats, y: Floats, context: int, rng: Rng, index: int, step_size: float
+) -> Pair:
+    return call_python(unpack(context, Pointers).addresses[0], (x, y, rng), _PAIR)
 
 
 @cached_njit(nogil=True, no_cfunc_wrapper=True)

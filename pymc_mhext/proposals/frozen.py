@@ -9,7 +9,7 @@ import numpy as np
 from scipy.stats import rv_continuous, rv_discrete, rv_histogram
 
 from pymc_mhext.arrays import Floats, Integers
-from pymc_mhext.kernel import Counter
+from pymc_mhext.kernel.state import Counter
 from pymc_mhext.native.routine import Pair, Rng, python_routine
 from pymc_mhext.proposals.user import (
     UserProposal,

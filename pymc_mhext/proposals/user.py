@@ -3,20 +3,21 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from pytensor.graph.basic import Variable
 
-from pymc_mhext.arrays import Floats, Integers
-from pymc_mhext.move import Move
+from pymc_mhext.arrays import Floats, Integers, Table
+from pymc_mhext.kernel.move import Move
 from pymc_mhext.native.numerics import helper
+from pymc_mhext.native.packing import unpack
 from pymc_mhext.native.routine import (
     Pair,
     Rng,
     Routine,
     addresses,
     call,
-    integer_table,
     routine,
 )
 from pymc_mhext.stats import Kind
@@ -133,32 +134,38 @@ def joint_move(proposals: Sequence[UserProposal], kind: Kind, symmetric: bool = 
     """One move that draws from all the proposals at once, and adds their log densities."""
     draws = [proposal.draw for proposal in proposals]
     densities = [] if symmetric else [p.logq for p in proposals if p.logq is not None]
-    arrays = [addresses(draws), addresses(densities)]
+    arrays = _Parts(addresses(draws), addresses(densities))
     if kind == Kind.WALK and densities:
         return Move(Routine(_walk, arrays, proposals), kind, reverse=Routine(_logq, arrays))
     return Move(Routine(_propose, arrays, proposals), kind)
 
 
+class _Parts(NamedTuple):
+    draws: Table
+    densities: Table
+
+
 @routine
-def _propose(x: Floats, y: Floats, context: int, rng: Rng, index: int, width: float) -> Pair:
-    _add_up(integer_table(context, 0), x, y, rng)
-    densities = integer_table(context, 1)
+def _propose(x: Floats, y: Floats, context: int, rng: Rng, index: int, step_size: float) -> Pair:
+    draws, densities = unpack(context, _Parts)
+    _add_up(draws, x, y, rng)
     return _add_up(densities, x, y, rng), _add_up(densities, y, x, rng)
 
 
 @routine
-def _walk(x: Floats, y: Floats, context: int, rng: Rng, index: int, width: float) -> Pair:
-    _add_up(integer_table(context, 0), x, y, rng)
-    return _add_up(integer_table(context, 1), x, y, rng), np.nan
+def _walk(x: Floats, y: Floats, context: int, rng: Rng, index: int, step_size: float) -> Pair:
+    draws, densities = unpack(context, _Parts)
+    _add_up(draws, x, y, rng)
+    return _add_up(densities, x, y, rng), np.nan
 
 
 @routine
-def _logq(x: Floats, y: Floats, context: int, rng: Rng, index: int, width: float) -> Pair:
-    return _add_up(integer_table(context, 1), x, y, rng), 0.0
+def _logq(x: Floats, y: Floats, context: int, rng: Rng, index: int, step_size: float) -> Pair:
+    return _add_up(unpack(context, _Parts).densities, x, y, rng), 0.0
 
 
 @helper
-def _add_up(routines: Integers, x: Floats, y: Floats, rng: Rng) -> float:
+def _add_up(routines: Table, x: Floats, y: Floats, rng: Rng) -> float:
     total = 0.0
     for i in range(len(routines)):
         total += call(routines[i, 0], routines[i, 1], x, y, rng, 0, 0.0)[0]

@@ -6,9 +6,6 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
-from pymc_mhext.adaptation.learner import Learner
-from pymc_mhext.adaptation.repertoire import fitted_elements, repertoire_tallies
-from pymc_mhext.adaptation.windows import Tuner
 from pymc_mhext.chain import Chain
 from pymc_mhext.steps.arguments import choose_variables, read_count
 from pymc_mhext.steps.base import MetropolisHastings
@@ -16,6 +13,9 @@ from pymc_mhext.steps.earlier_run import EarlierRun
 from pymc_mhext.steps.plan import Plan
 from pymc_mhext.steps.start import is_default_start, jitter_start, move_to_first
 from pymc_mhext.target import Target
+from pymc_mhext.warmup.learner import Learner
+from pymc_mhext.warmup.repertoire import fitted_elements, repertoire_tallies
+from pymc_mhext.warmup.windows import Tuner
 
 
 class AdaptiveMH(MetropolisHastings):

@@ -5,13 +5,13 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from pymc_mhext.adaptation.windows import Tuning
 from pymc_mhext.advice import tails_too_light, width_factor
 from pymc_mhext.arrays import Floats
 from pymc_mhext.chain import Chain
-from pymc_mhext.kernel import Counter
+from pymc_mhext.kernel.state import Counter
 from pymc_mhext.stats import Kind
 from pymc_mhext.target.propriety import IMPROPER, has_run_away
+from pymc_mhext.warmup.windows import WarmupResult
 
 _FEWEST_PROPOSALS = 100
 _HARDLY = 0.02
@@ -19,7 +19,7 @@ _MANY_STEPS = 8
 _tuned_states: WeakKeyDictionary[Chain, Floats] = WeakKeyDictionary()
 
 
-def summarise_tuning(chain: Chain, tuning: Tuning) -> str:
+def summarise_tuning(chain: Chain, tuning: WarmupResult) -> str:
     """The line that lets a user budget likelihood calls. Empty if nothing was chosen."""
     _tuned_states[chain] = chain.current.copy()
     if not tuning.choices:
@@ -30,7 +30,9 @@ def summarise_tuning(chain: Chain, tuning: Tuning) -> str:
     )
 
 
-def summarise_chain(chain: Chain, tuning: Tuning | None, weights: list[Floats]) -> tuple[str, str]:
+def summarise_chain(
+    chain: Chain, tuning: WarmupResult | None, weights: list[Floats]
+) -> tuple[str, str]:
     """One message for the whole chain, and its log level. Empty if there is nothing to say."""
     chain.update_moves()
     problems = list(dict.fromkeys(_problems(chain, tuning, weights)))
@@ -43,7 +45,7 @@ def summarise_chain(chain: Chain, tuning: Tuning | None, weights: list[Floats]) 
     return " ".join([*problems, *notes]), "warn" if problems else "info"
 
 
-def _problems(chain: Chain, tuning: Tuning | None, weights: list[Floats]) -> Iterator[str]:
+def _problems(chain: Chain, tuning: WarmupResult | None, weights: list[Floats]) -> Iterator[str]:
     layout = chain.layout
     if nans := chain.counters[Counter.NANS]:
         yield (
@@ -104,6 +106,6 @@ def _poor_acceptance(chain: Chain, learned: bool) -> str:
 def _diffused(chain: Chain) -> bool:
     """Whether the chain ended many typical steps away from where tuning left it."""
     size, accepted = chain.layout.size, sum(move.accepted for move in chain.moves)
-    journey = (chain.current[:size] - _tuned_states[chain][:size]) * chain.inverse_scale
-    step = sum(move.distance for move in chain.moves) / accepted
+    journey = (chain.current[:size] - _tuned_states[chain][:size]) * chain.inverse_scale[:size]
+    step = sum(move.squared_jump for move in chain.moves) / accepted
     return bool(journey @ journey > _MANY_STEPS**2 * step)

@@ -5,15 +5,13 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
-from pymc_mhext.adaptation.fit import defended
-from pymc_mhext.adaptation.support import check_support
-from pymc_mhext.adaptation.windows import Tuner, Tuning, Window
+from pymc_mhext.approximation.mixture_em import with_defensive_components
 from pymc_mhext.chain import Chain
 from pymc_mhext.evaluation.ledger import Ledger
-from pymc_mhext.move import Move, TallyRow
+from pymc_mhext.kernel.move import Move, MoveInfo
+from pymc_mhext.moves.mixture import independence_move
 from pymc_mhext.proposals.checks import check_proposals
 from pymc_mhext.proposals.choose import independence_proposals
-from pymc_mhext.proposals.mixture_moves import independence_move
 from pymc_mhext.proposals.user import UserProposal, fingerprint, joint_move
 from pymc_mhext.stats import Kind
 from pymc_mhext.steps.arguments import choose_variables, read_count, read_space
@@ -23,6 +21,8 @@ from pymc_mhext.steps.plan import Plan
 from pymc_mhext.steps.start import is_default_start, move_to_first
 from pymc_mhext.target import Space, Target
 from pymc_mhext.target.variables import keeps_sum, list_names
+from pymc_mhext.warmup.support import check_support
+from pymc_mhext.warmup.windows import Tuner, WarmupResult, Window
 
 _START_ATTEMPTS = 100
 
@@ -96,7 +96,7 @@ class IndependentMH(MetropolisHastings):
                 f"A fit cannot keep the sum of {list_names(tied)} fixed. Use AdaptiveMH(start=...)."
             )
         draws = run.states(layout)
-        mixture = defended(run.fit(draws, layout, elements))
+        mixture = with_defensive_components(run.fit(draws, layout, elements))
 
         def tuner(chain: Chain, tune: int, disperse: bool) -> Tuner:
             # The default start may lie far out, where its weight would hold the chain for long.
@@ -104,7 +104,7 @@ class IndependentMH(MetropolisHastings):
                 move_to_first(chain, chain.rng.permutation(draws)[:_START_ATTEMPTS])
             return self._repeat(chain, independence_move(mixture, elements, layout.integers), tune)
 
-        tallies = [TallyRow(Kind.INDEPENDENCE, layout.size)]
+        tallies = [MoveInfo(Kind.INDEPENDENCE, layout.size)]
         return Plan(target, tallies, tuner, fingerprints={"proposal": run.digest()})
 
     def _users_own(self, target: Target) -> Plan:
@@ -121,7 +121,7 @@ class IndependentMH(MetropolisHastings):
 
         return Plan(
             target,
-            [TallyRow(Kind.INDEPENDENCE, target.layout.size)],
+            [MoveInfo(Kind.INDEPENDENCE, target.layout.size)],
             tuner,
             check=check,
             normalised=all(proposal.normalised for proposal in proposals),
@@ -130,9 +130,9 @@ class IndependentMH(MetropolisHastings):
         )
 
     def _repeat(self, chain: Chain, move: Move, tune: int) -> Tuner:
-        chain.use([move])
+        chain.set_moves([move])
         yield Window(tune, self._count)
-        return Tuning(self._count)
+        return WarmupResult(self._count)
 
 
 def _start_within_reach(chain: Chain, proposals: list[UserProposal], disperse: bool) -> None:

@@ -10,13 +10,13 @@ import numpy as np
 from pymc.stats.convergence import SamplerWarning, WarningType
 
 from pymc_mhext import stats
-from pymc_mhext.adaptation.windows import Window
 from pymc_mhext.arrays import Floats, Point
 from pymc_mhext.chain import Block, Chain
-from pymc_mhext.kernel import COLUMNS
-from pymc_mhext.move import TallyRow
+from pymc_mhext.kernel.move import MoveInfo
+from pymc_mhext.kernel.state import COLUMNS
 from pymc_mhext.stats import Column, Evidence, Kind, Reason, Tally, Weight, stat_name
 from pymc_mhext.target import Layout
+from pymc_mhext.warmup.windows import Window
 
 type Stats = dict[str, Any]
 type Draw = tuple[Point, Stats, bytes]
@@ -26,7 +26,7 @@ class Output:
     """The statistics of one step. ``rows`` transitions of each draw are recorded."""
 
     def __init__(
-        self, name: str, layout: Layout, tallies: Sequence[TallyRow], rows: int, evidence: Evidence
+        self, name: str, layout: Layout, tallies: Sequence[MoveInfo], rows: int, evidence: Evidence
     ) -> None:
         self.name, self.layout, self.rows, self.evidence = name, layout, rows, evidence
         self.order = 0  # The step's place among those of the chain.
@@ -86,7 +86,7 @@ class Output:
         if steps:
             block = Block(*(array[:1] for array in chain.buffers(steps, self.needs_log(window))))
         else:
-            block = chain.stand_still(1)
+            block = chain.repeat_current_draw(1)
         block.weights[:, Weight.EVIDENCE] = self.evidence
         inputs = [(slot.name, slot.view(chain.given)) for slot in self.layout.value_slots]
         outputs = [(n, s.view(block.values[0]), s.variable.dtype) for n, s in self._own.items()]

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 
 from pytensor.graph.basic import Variable
 
-from pymc_mhext.adaptation.windows import Tuner
 from pymc_mhext.chain import Chain
 from pymc_mhext.evaluation.ledger import Ledger
-from pymc_mhext.move import TallyRow
+from pymc_mhext.kernel.move import MoveInfo
 from pymc_mhext.native.python_ops import python_ops
 from pymc_mhext.stats import Evidence
 from pymc_mhext.target import Target
 from pymc_mhext.target.identity import data_digest, mutable_data
 from pymc_mhext.target.variables import list_names, prior_normalisation
+from pymc_mhext.warmup.windows import Tuner
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Plan:
     """A step's moves on one compiled target."""
 
     target: Target
-    tallies: Sequence[TallyRow]
+    tallies: Sequence[MoveInfo]
     # From a started chain, the number of tuning draws, and whether the start may be dispersed.
     tuner: Callable[[Chain, int, bool], Tuner]
     sweep: int = 1  # The transitions that `steps_per_draw` counts as one.

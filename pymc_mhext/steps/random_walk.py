@@ -5,10 +5,8 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
-from pymc_mhext.adaptation.walk import NormalSweep, sweep_length, sweep_tallies
-from pymc_mhext.adaptation.windows import Tuner, Tuning, Window
 from pymc_mhext.chain import Chain
-from pymc_mhext.move import TallyRow
+from pymc_mhext.kernel.move import MoveInfo
 from pymc_mhext.proposals.checks import check_proposals, off_surface
 from pymc_mhext.proposals.choose import walk_proposals
 from pymc_mhext.proposals.user import fingerprint, joint_move
@@ -26,6 +24,8 @@ from pymc_mhext.steps.plan import Plan
 from pymc_mhext.steps.start import jitter_start
 from pymc_mhext.target import Space, Target
 from pymc_mhext.target.identity import digest
+from pymc_mhext.warmup.walk import NormalSweep, sweep_length, sweep_tallies
+from pymc_mhext.warmup.windows import Tuner, WarmupResult, Window
 
 # Any narrower, and steps would round to zero so often that an integer silently stood still.
 _NARROWEST_INTEGER_STEP = 0.5
@@ -125,13 +125,13 @@ class RandomWalkMH(MetropolisHastings):
         def tuner(chain: Chain, tune: int, disperse: bool) -> Tuner:
             if disperse:
                 jitter_start(chain)
-            chain.use([joint_move(proposals, Kind.WALK, self._symmetric)])
+            chain.set_moves([joint_move(proposals, Kind.WALK, self._symmetric)])
             yield Window(tune, self._count)
-            return Tuning(self._count)
+            return WarmupResult(self._count)
 
         return Plan(
             target,
-            [TallyRow(Kind.WALK, target.layout.size)],
+            [MoveInfo(Kind.WALK, target.layout.size)],
             tuner,
             check=lambda _: check_proposals(
                 proposals, target, walk=True, symmetric=self._symmetric

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_mhext.adaptation.windows import Tuner, Tuning, Window
 from pymc_mhext.arrays import Floats, Point
 from pymc_mhext.chain import Block, Chain
 from pymc_mhext.steps.health import summarise_chain, summarise_tuning
 from pymc_mhext.steps.output import Draw, Output, Stats, StatsWithMessage
 from pymc_mhext.steps.start import noisy_beside_others
+from pymc_mhext.warmup.windows import Tuner, WarmupResult, Window
 
 _WEIGHTS_KEPT = 200_000  # Enough to judge a proposal's tails.
 
@@ -43,7 +43,7 @@ class Run:
         self._ahead = chain.layout.covers_model
         self._unsettled: _Unsettled | None = None
         self._one_draw: Callable[[Point], tuple[Point, Stats]] | None = None
-        self._tuning: Tuning | None = None
+        self._tuning: WarmupResult | None = None
         self._note = ""
         self._weights: list[Floats] = []
         self._weights_wanted = _WEIGHTS_KEPT if output.has_weights else 0
@@ -89,7 +89,7 @@ class Run:
             if self.chain.noisy:
                 raise noisy_beside_others()
             self._ahead = False
-            self.chain.follow(values)
+            self.chain.sync(values)
 
     def _first_of_block(self, point: Point, window: Window) -> tuple[Point, Stats]:
         chain, steps = self.chain, window.steps
@@ -101,7 +101,7 @@ class Run:
             before = chain.snapshot() if size > 1 else None
             block = chain.run(size, steps, log, promised=(self._left - size) * self._ahead)
         else:
-            before, block = None, chain.stand_still(size)
+            before, block = None, chain.repeat_current_draw(size)
         size = len(block.values)
         self._left -= size
         self._to_go -= size

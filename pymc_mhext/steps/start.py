@@ -18,7 +18,7 @@ _MOST_CARRIED = 64  # Continuous elements. Each costs four evaluations of the pr
 def start_chain(chain: Chain, values: Floats) -> None:
     """Put the chain at PyMC's values, and set ``chain.noisy``."""
     target, layout = chain.target, chain.layout
-    chain.place(values)
+    chain.set_position(values)
     point = chain.current[: layout.size].copy()
     densities = chain.evaluate(np.tile(point, (2, 1)))
     chain.noisy = target.draws_noise or not agree(*densities[:, 0])
@@ -34,7 +34,7 @@ def start_chain(chain: Chain, values: Floats) -> None:
             f"{target.blame(chain.current)} there. Pass pm.sample(initvals=...) a start with "
             "positive density."
         )
-    chain.jump(point, density)
+    chain.set_state(point, density)
 
 
 def noisy_beside_others() -> ValueError:
@@ -130,5 +130,5 @@ def move_to_first(chain: Chain, states: Iterable[Floats], floor: float = -np.inf
         point = state[: chain.layout.size]
         [density] = chain.evaluate(point[None])
         if floor < density.sum() < np.inf:
-            chain.jump(point, density)
+            chain.set_state(point, density)
             return

@@ -1,15 +1,16 @@
 """The costly part of a log density: what is counted, journalled and sent to workers."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pytensor.graph.basic import Variable
 
-from pymc_mhext.arrays import Floats, Integers
-from pymc_mhext.kernel import log_densities, log_density
+from pymc_mhext.arrays import Floats, Integers, Table
+from pymc_mhext.kernel.transition import log_densities, log_density
 from pymc_mhext.native.graphs import compile_graph
-from pymc_mhext.native.routine import Pair, Rng, Routine, addresses, integer_table, routine
+from pymc_mhext.native.packing import unpack
+from pymc_mhext.native.routine import Pair, Rng, Routine, addresses, routine
 
 
 class Likelihood:
@@ -23,7 +24,7 @@ class Likelihood:
         self.parts = [compile_graph(state, returns=[summand]) for summand in summands]
         # As one stage, the sum is rounded alike in the kernel, in a worker and in a checkpoint.
         several = len(self.parts) > 1
-        self.routines = [Routine(_sum, [addresses(self.parts)])] if several else self.parts
+        self.routines = [Routine(_sum, _Summands(addresses(self.parts)))] if several else self.parts
         self._stages = addresses(self.routines)
 
     def __call__(self, state: Floats, seed: int | None = None) -> float:
@@ -46,6 +47,10 @@ def agree(first: float, second: float) -> bool:
     return bool(np.isclose(first, second, rtol=1e-11, atol=1e-9, equal_nan=True))
 
 
+class _Summands(NamedTuple):
+    stages: Table
+
+
 @routine
-def _sum(x: Floats, y: Floats, context: int, rng: Rng, index: int, width: float) -> Pair:
-    return log_density(integer_table(context, 0), x, rng)[0], 0.0
+def _sum(x: Floats, y: Floats, context: int, rng: Rng, index: int, step_size: float) -> Pair:
+    return log_density(unpack(context, _Summands).stages, x, rng)[0], 0.0

@@ -8,11 +8,11 @@ import numpy as np
 from scipy.special import gammaln
 from threadpoolctl import ThreadpoolController
 
-from pymc_mhext.adaptation.covariance import shrunk_root, standing_out
-from pymc_mhext.adaptation.straighten import fit_warp
+from pymc_mhext.approximation.covariance import james_stein_factor, shrinkage_cholesky
+from pymc_mhext.approximation.fit_transport import fit_transport
+from pymc_mhext.approximation.mixture import Mixture, blend, cholesky_from_qr
+from pymc_mhext.approximation.transport import TriangularMap
 from pymc_mhext.arrays import Floats
-from pymc_mhext.proposals.mixture import Mixture, blend, lower_root
-from pymc_mhext.proposals.warp import Warp
 
 _DOFS = np.array([3.0, 4.5, 7.0, 12.0, 25.0])
 _ITERATIONS = 6
@@ -40,7 +40,7 @@ class Sample:
     points: Floats
     weights: Floats  # They sum to one.
     size: float
-    heights: Floats | None = None  # The target's log density at each point, where it is known.
+    logps: Floats | None = None  # The target's log density at each point, where it is known.
 
     @classmethod
     def of_draws(cls, points: Floats, size: float) -> "Sample":
@@ -61,7 +61,7 @@ class Sample:
 def pool(samples: list[Sample], rng: np.random.Generator) -> Sample:
     """One sample of a manageable number of points, in which each counts by its effective size."""
     size = sum(sample.size for sample in samples)
-    known = [sample for sample in samples if sample.heights is not None]
+    known = [sample for sample in samples if sample.logps is not None]
     if sum(sample.size for sample in known) > 0.7 * size:
         samples, size = known, sum(sample.size for sample in known)
     points = np.concatenate([sample.points for sample in samples])
@@ -74,13 +74,15 @@ def pool(samples: list[Sample], rng: np.random.Generator) -> Sample:
     )
     weights = np.maximum(weights, floor)[survives > 0]
     weights /= weights.sum()
-    heights = np.concatenate([s.heights for s in known])[survives > 0] if samples is known else None
-    return Sample(points[survives > 0], weights, min(size, 1 / (weights @ weights)), heights)
+    logps = np.concatenate([s.logps for s in known])[survives > 0] if samples is known else None
+    return Sample(points[survives > 0], weights, min(size, 1 / (weights @ weights)), logps)
 
 
-def single_component(mean: Floats, root: Floats, dof: float = 25.0) -> Mixture:
+def single_component(mean: Floats, chol: Floats, dof: float = 25.0) -> Mixture:
     """A mixture of one Student-t."""
-    return Mixture(np.ones(1), mean[None], root[None], np.array([dof]), Warp.identity(len(mean)))
+    return Mixture(
+        np.ones(1), mean[None], chol[None], np.array([dof]), TriangularMap.identity(len(mean))
+    )
 
 
 def fit_draws(sample: Sample) -> Mixture:
@@ -94,22 +96,22 @@ def fit_draws(sample: Sample) -> Mixture:
     return mixture
 
 
-def refit(mixture: Mixture, sample: Sample, warp: bool = True) -> tuple[Mixture, float]:
-    """Improve a mixture, and its warp if allowed, and add components while they help.
+def refit(mixture: Mixture, sample: Sample, transport: bool = True) -> tuple[Mixture, float]:
+    """Improve a mixture, and its map if allowed, and add components while they help.
 
     Also returns a score, by which fits to one sample can be compared.
     """
     size = sample.points.shape[1]
-    if warp:
-        new = fit_warp(sample.points, sample.weights, sample.size)
-        if new.leads and new.leads[:1] != mixture.warp.leads[:1]:
-            # The old components described the bends that this warp takes out.
-            mixture = replace(single_component(np.zeros(size), np.eye(size)), warp=new)
+    if transport:
+        new = fit_transport(sample.points, sample.weights, sample.size)
+        if new.conditioners and new.conditioners[:1] != mixture.transport.conditioners[:1]:
+            # The old components described the bends that this map takes out.
+            mixture = replace(single_component(np.zeros(size), np.eye(size)), transport=new)
         else:
-            mixture = mixture.rewarped(new)
-    images, log_jacobians = mixture.warp.apply(sample.points)
-    heights = None if sample.heights is None else sample.heights - log_jacobians
-    sample = replace(sample, points=images, heights=heights)
+            mixture = mixture.under(new)
+    images, log_jacobians = mixture.transport.apply(sample.points)
+    logps = None if sample.logps is None else sample.logps - log_jacobians
+    sample = replace(sample, points=images, logps=logps)
     mixture, score = _maximise(mixture, sample)
     # Akaike's penalty, for one component's parameters.
     cost = max((size * (size + 3) / 2 + 2) / sample.size, _WORTH_A_COMPONENT)
@@ -123,108 +125,113 @@ def refit(mixture: Mixture, sample: Sample, warp: bool = True) -> tuple[Mixture,
     return mixture, score + float(sample.weights @ log_jacobians)
 
 
-def defended(mixture: Mixture, modes: Mixture | None = None) -> Mixture:
+def with_defensive_components(mixture: Mixture, modes: Mixture | None = None) -> Mixture:
     """Add wide, heavy-tailed components, which bound the weights where the fit is too light."""
-    size, warp = mixture.means.shape[1], mixture.warp
+    size, transport = mixture.means.shape[1], mixture.transport
     cover = modes or _overall(mixture)
-    wider = (1 + 1.5 / np.sqrt(1 + size)) * cover.roots
-    cover = replace(cover, roots=wider, dofs=np.full(len(cover.dofs), 4.0), bare=True)
+    wider = (1 + 1.5 / np.sqrt(1 + size)) * cover.chols
+    cover = replace(cover, chols=wider, dofs=np.full(len(cover.dofs), 4.0), untransformed=True)
     parts = [(1 - _DEFENCE, mixture), (_DEFENCE, cover)]
-    if warp.shaping.any():
+    if transport.shaping.any():
         # In many dimensions a Student-t seldom goes far along any one, and these need it most.
-        root = np.where(warp.shaping, 1.9, 1.0)[:, None] * mixture.total_root
-        parts.append((_DEFENCE, single_component(mixture.mean, root, 12.0)))
+        chol = np.where(transport.shaping, 1.9, 1.0)[:, None] * mixture.total_chol
+        parts.append((_DEFENCE, single_component(mixture.mean, chol, 12.0)))
     return blend(*parts)
 
 
 def _overall(mixture: Mixture) -> Mixture:
-    """One unwarped component that spans the whole mixture."""
-    if not mixture.warp.leads:
-        return single_component(mixture.unwarped.mean, mixture.unwarped.total_root)
+    """One linearised component that spans the whole mixture."""
+    if not mixture.transport.conditioners:
+        return single_component(mixture.linearised.mean, mixture.linearised.total_chol)
     noise = np.random.default_rng(0).standard_normal((1000, len(mixture.mean)))
-    points = mixture.warp.apply(mixture.mean + noise @ mixture.total_root.T, inverse=True)[0]
+    points = mixture.transport.apply(mixture.mean + noise @ mixture.total_chol.T, inverse=True)[0]
     centre = points.mean(axis=0)
-    return single_component(centre, lower_root(points - centre) / np.sqrt(len(points)))
+    return single_component(centre, cholesky_from_qr(points - centre) / np.sqrt(len(points)))
 
 
 def _expect(mixture: Mixture, sample: Sample) -> tuple[Floats, Floats, Floats, float]:
-    """Each component's whitened points, distances and shares of weight, and the fit's score."""
+    """Each component's whitened points, distances and weighted responsibilities, and a score."""
     white = mixture.whiten(sample.points)
     distances = np.einsum("knd,knd->kn", white, white)
     terms = mixture.log_terms(distances)
     largest = terms.max(axis=0)
-    shares = np.exp(terms - largest)
-    totals = shares.sum(axis=0)
+    responsibilities = np.exp(terms - largest)
+    totals = responsibilities.sum(axis=0)
     logq, weights = largest + np.log(totals), sample.weights
     score = weights @ logq
-    if sample.heights is not None:
+    if sample.logps is not None:
         # A chain sticks where the fit is too low, so those points count for more. This minimises
         # a Renyi divergence, where the plain likelihood would give up the tails.
-        shortfall = sample.heights - logq
+        shortfall = sample.logps - logq
         shortfall -= weights @ shortfall
         weights = weights * np.exp(_CAUTION * np.minimum(shortfall, _LARGEST_SHORTFALL))
         score -= np.log(weights.sum()) / _CAUTION
         weights /= weights.sum()
-    return white, distances, shares * (weights / totals), float(score)
+    return white, distances, responsibilities * (weights / totals), float(score)
 
 
 def _maximise(anchor: Mixture, sample: Sample) -> tuple[Mixture, float]:
     """Iterate from the anchor, which also serves as a prior for components with few points."""
     mixture, size = anchor, sample.points.shape[1]
-    white, distances, shares, score = _expect(mixture, sample)
+    white, distances, responsibilities, score = _expect(mixture, sample)
     for iteration in range(_ITERATIONS):
         dofs = mixture.dofs[:, None]
-        pulls = shares * (dofs + size) / (dofs + distances)
-        masses, totals = shares.sum(axis=1) + 1e-300, pulls.sum(axis=1) + 1e-300
+        precision_weights = responsibilities * (dofs + size) / (dofs + distances)
+        masses, totals = (
+            responsibilities.sum(axis=1) + 1e-300,
+            precision_weights.sum(axis=1) + 1e-300,
+        )
         counts = masses * sample.size
-        centres = (pulls[:, None] @ white)[:, 0] / totals[:, None]
+        centres = (precision_weights[:, None] @ white)[:, 0] / totals[:, None]
         centred, trust = white - centres[:, None], (counts / (counts + 2))[:, None, None]
-        scatters = (centred.mT * (pulls / totals[:, None])[:, None]) @ centred
+        scatters = (centred.mT * (precision_weights / totals[:, None])[:, None]) @ centred
         scatters = trust * scatters + (1 - trust) * np.eye(size)
         centres *= trust[:, 0] * np.array(
-            [standing_out(c, 1 / n) for c, n in zip(centres, counts, strict=True)]
+            [james_stein_factor(c, 1 / n) for c, n in zip(centres, counts, strict=True)]
         )
-        roots = [shrunk_root(s, count + 2) for s, count in zip(scatters, counts, strict=True)]
+        chols = [
+            shrinkage_cholesky(s, count + 2) for s, count in zip(scatters, counts, strict=True)
+        ]
         weights = counts + 5 * anchor.weights  # A mode that went unvisited is not lost.
         mixture = Mixture(
             weights / weights.sum(),
-            anchor.means + (anchor.roots @ centres[:, :, None])[..., 0],
-            anchor.roots @ np.array(roots),
+            anchor.means + (anchor.chols @ centres[:, :, None])[..., 0],
+            anchor.chols @ np.array(chols),
             mixture.dofs,
-            mixture.warp,
+            mixture.transport,
         )
         previous = score
-        _, distances, shares, score = _expect(mixture, sample)
+        _, distances, responsibilities, score = _expect(mixture, sample)
         if iteration == 0 and sample.size > 50:
-            mixture = _choose_dofs(mixture, distances, shares)
-            _, distances, shares, score = _expect(mixture, sample)
+            mixture = _choose_dofs(mixture, distances, responsibilities)
+            _, distances, responsibilities, score = _expect(mixture, sample)
         elif score < previous + _WORTH_A_COMPONENT / 8:
             break
     return mixture, score
 
 
-def _choose_dofs(mixture: Mixture, distances: Floats, shares: Floats) -> Mixture:
+def _choose_dofs(mixture: Mixture, distances: Floats, responsibilities: Floats) -> Mixture:
     """For each component, the degrees of freedom that fit its distances best."""
     size, grid = mixture.means.shape[1], _DOFS[:, None]
     # Heavier tails need a smaller scale to cover the same bulk.
     scales = (1 + 1.2 / mixture.dofs) / (1 + 1.2 / grid)
-    decay = (np.log1p(distances / (grid * scales)[..., None]) * shares).sum(axis=-1)
+    decay = (np.log1p(distances / (grid * scales)[..., None]) * responsibilities).sum(axis=-1)
     shape = gammaln((grid + size) / 2) - gammaln(grid / 2) - size / 2 * np.log(grid * scales)
-    best = (shape * shares.sum(axis=1) - (grid + size) / 2 * decay).argmax(axis=0)
+    best = (shape * responsibilities.sum(axis=1) - (grid + size) / 2 * decay).argmax(axis=0)
     stretch = np.sqrt(scales[best, np.arange(len(best))])[:, None, None]
-    return replace(mixture, roots=mixture.roots * stretch, dofs=_DOFS[best])
+    return replace(mixture, chols=mixture.chols * stretch, dofs=_DOFS[best])
 
 
 def _split(mixture: Mixture, sample: Sample) -> Mixture:
     """Halve the component whose points are least normal, along the direction where they are."""
-    white, distances, shares, _ = _expect(mixture, sample)
-    size, masses = white.shape[-1], shares.sum(axis=1) + 1e-300
-    shares = shares / masses[:, None]
+    white, distances, responsibilities, _ = _expect(mixture, sample)
+    size, masses = white.shape[-1], responsibilities.sum(axis=1) + 1e-300
+    responsibilities = responsibilities / masses[:, None]
     # Skew, a bend and a funnel all show in how the spread changes along some direction.
     tamed = white / np.sqrt(1 + distances / (4 * size + 8))[..., None]
-    tamed -= shares[:, None] @ tamed
+    tamed -= responsibilities[:, None] @ tamed
     options = []
-    for k, (points, share) in enumerate(zip(tamed, shares, strict=True)):
+    for k, (points, share) in enumerate(zip(tamed, responsibilities, strict=True)):
         weighted = points.T * share
         moments = np.array([(weighted * column) @ points for column in points.T]).reshape(size, -1)
         skews, directions = np.linalg.eigh(moments @ moments.T)
@@ -237,10 +244,10 @@ def _split(mixture: Mixture, sample: Sample) -> Mixture:
     _, k, direction = max(options, key=lambda option: option[0])
 
     order = np.append(np.arange(len(masses)), k)
-    weights, means, roots = mixture.weights[order], mixture.means[order], mixture.roots[order]
+    weights, means, chols = mixture.weights[order], mixture.means[order], mixture.chols[order]
     weights[[k, -1]] /= 2
-    means[[k, -1]] += np.outer([0.7, -0.7], roots[k] @ direction)
-    roots[[k, -1]] = roots[k] @ np.linalg.cholesky(
+    means[[k, -1]] += np.outer([0.7, -0.7], chols[k] @ direction)
+    chols[[k, -1]] = chols[k] @ np.linalg.cholesky(
         np.eye(size) - np.outer(direction, direction) / 2
     )
-    return Mixture(weights, means, roots, mixture.dofs[order], mixture.warp)
+    return Mixture(weights, means, chols, mixture.dofs[order], mixture.transport)

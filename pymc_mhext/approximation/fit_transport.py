@@ -1,4 +1,4 @@
-"""Choosing the warp that makes a weighted sample, worth ``size`` draws, most nearly normal."""
+"""Choosing the map that makes a weighted sample, worth ``size`` draws, most nearly normal."""
 
 from dataclasses import replace
 from itertools import accumulate, combinations_with_replacement, pairwise
@@ -6,46 +6,54 @@ from itertools import accumulate, combinations_with_replacement, pairwise
 import numpy as np
 from scipy.linalg.lapack import dpotrf, dtrtrs
 
+from pymc_mhext.approximation.transport import TriangularMap, yeo_johnson
 from pymc_mhext.arrays import Floats
-from pymc_mhext.proposals.warp import Warp, bend
 
 _POWERS = np.array([0.05, 0.25, 0.4, 0.55, 0.7, 0.85, 1.0, 1.15, 1.3])
 _PLAIN = 6  # Where the power is one.
 _MOST_BENT = 24
-_MOST_LEADS = 3
+_MOST_CONDITIONERS = 3
 _MOST_SHEARED = 32
 _ROBUST_DOF = 10.0
 
 type Term = tuple[int, int, int]
 
 
-def fit_warp(points: Floats, weights: Floats, size: float) -> Warp:
-    """Each part of the warp is used only where it stands out from sampling noise."""
+def fit_transport(points: Floats, weights: Floats, size: float) -> TriangularMap:
+    """Each part of the map is used only where it stands out from sampling noise."""
     centres = weights @ points
     scales = np.sqrt(np.pi / 2) * weights @ abs(points - centres) + 1e-300
-    warp = Warp.standardising(centres, scales)
+    transport = TriangularMap.standardising(centres, scales)
     images = standard = (points - centres) / scales
     count = len(centres)
-    for _ in range(min(_MOST_LEADS, count - 1) * (count <= _MOST_SHEARED and size > 10 * count)):
-        if (lead := _next_lead(standard, images, weights, size, warp.leads)) is None:
+    for _ in range(
+        min(_MOST_CONDITIONERS, count - 1) * (count <= _MOST_SHEARED and size > 10 * count)
+    ):
+        if (
+            conditioner := _next_conditioner(
+                standard, images, weights, size, transport.conditioners
+            )
+        ) is None:
             break
-        warp = _shear(warp, standard, weights, size, [*warp.leads, lead])
-        images = warp.apply(points)[0]
+        transport = _fit_autoregression(
+            transport, standard, weights, size, [*transport.conditioners, conditioner]
+        )
+        images = transport.apply(points)[0]
     powers = _powers(images, weights, size)
-    return replace(warp, numbers=np.vstack([centres, scales, powers, warp.numbers[4:]]))
+    return replace(transport, numbers=np.vstack([centres, scales, powers, transport.numbers[4:]]))
 
 
-def _next_lead(
-    standard: Floats, images: Floats, weights: Floats, size: float, leads: tuple[int, ...]
+def _next_conditioner(
+    standard: Floats, images: Floats, weights: Floats, size: float, conditioners: tuple[int, ...]
 ) -> int | None:
     """The element on which the images' shape still depends the most, going by third moments."""
     count = images.shape[1]
     images = images - weights @ images
-    root = np.linalg.cholesky((images.T * weights) @ images + 1e-12 * np.eye(count))
-    white = images @ np.linalg.inv(root).T
-    # Each element's own direction, apart from the leads so far.
+    chol = np.linalg.cholesky((images.T * weights) @ images + 1e-12 * np.eye(count))
+    white = images @ np.linalg.inv(chol).T
+    # Each element's own direction, apart from the conditioners so far.
     directions = (standard.T * weights) @ white
-    known = np.linalg.qr(directions[list(leads)].T)[0]
+    known = np.linalg.qr(directions[list(conditioners)].T)[0]
     directions -= directions @ known @ known.T
     units = directions / (np.linalg.norm(directions, axis=1, keepdims=True) + 1e-9)
     white /= np.sqrt(1 + (white**2).sum(axis=1, keepdims=True) / (8 * count + 16))
@@ -53,13 +61,19 @@ def _next_lead(
     weighted = white.T * weights
     slices = np.array([(weighted * column) @ white for column in units @ white.T])
     strengths = (slices**2).sum(axis=(1, 2)) - np.einsum("aij,ai,aj->a", slices, units, units) ** 2
-    strengths[list(leads)] = 0
+    strengths[list(conditioners)] = 0
     noise = count * (count + 1) / size
     return int(strengths.argmax()) if strengths.max() > noise * (1 + 6 / count) + 0.06 else None
 
 
-def _shear(warp: Warp, standard: Floats, weights: Floats, size: float, leads: list[int]) -> Warp:
-    """Regress each element, and its log scale, on the leads and the elements before it."""
+def _fit_autoregression(
+    transport: TriangularMap,
+    standard: Floats,
+    weights: Floats,
+    size: float,
+    conditioners: list[int],
+) -> TriangularMap:
+    """Regress each element, and its log scale, on the conditioners and the elements before it."""
     count, one = standard.shape[1], 2 * standard.shape[1]
     # A polynomial must reach past the sample, to find more of a ridge, but not for ever.
     tail = min(1 / size, 0.01)
@@ -67,14 +81,17 @@ def _shear(warp: Warp, standard: Floats, weights: Floats, size: float, leads: li
         standard, [tail, 1 - tail], 0, weights=weights, method="inverted_cdf"
     )
     values = np.vstack([standard.T, np.clip(standard, *bounds).T, np.ones(len(weights))])
-    elements = [*leads, *(i for i in range(count) if i not in leads)]
-    order, factors, coefficients = [(leads[0], 0, 0)], [], []
+    elements = [*conditioners, *(i for i in range(count) if i not in conditioners)]
+    order, factors, coefficients = [(conditioners[0], 0, 0)], [], []
     for position, element in enumerate(elements[1:], 1):
-        earlier, clipped = elements[:position], [count + lead for lead in leads[:position]]
+        earlier, clipped = (
+            elements[:position],
+            [count + conditioner for conditioner in conditioners[:position]],
+        )
         groups: list[list[Term]] = [
             [(one, one, one), *((i, one, one) for i in earlier)],
             [(a, b, one) for a, b in combinations_with_replacement(clipped, 2)],
-            [(i, a, one) for i in earlier[len(leads) :] for a in clipped if count <= 20],
+            [(i, a, one) for i in earlier[len(conditioners) :] for a in clipped if count <= 20],
             list(combinations_with_replacement(clipped, 3)),
         ]
         ends = []
@@ -89,9 +106,9 @@ def _shear(warp: Warp, standard: Floats, weights: Floats, size: float, leads: li
             coefficients += [value for value in found if value]
             ends.append(len(factors))
         order.append((element, ends[0], ends[1]))
-    numbers, table = np.vstack([warp.numbers[:4], bounds]), np.array(factors, dtype=np.int64)
-    return Warp(
-        numbers, np.array(order), table.reshape(-1, 3), np.array(coefficients), tuple(leads)
+    numbers, table = np.vstack([transport.numbers[:4], bounds]), np.array(factors, dtype=np.int64)
+    return TriangularMap(
+        numbers, np.array(order), table.reshape(-1, 3), np.array(coefficients), tuple(conditioners)
     )
 
 
@@ -99,11 +116,11 @@ def _regress(
     target: Floats, shifts: Floats, scales: Floats, weights: Floats, size: float, groups: list[int]
 ) -> tuple[Floats, Floats]:
     """Coefficients for the mean and the log scale of a Student-t, by reweighted least squares."""
-    spread, pulls = np.zeros(len(scales)), weights
+    spread, precision_weights = np.zeros(len(scales)), weights
     information = 2 * (scales * weights) @ scales.T
     inverse = np.linalg.pinv(information, hermitian=True)
     for iteration in range(3):
-        weighted = shifts * pulls
+        weighted = shifts * precision_weights
         # The first pass has no scale to judge noise by, so it fits the linear terms alone.
         used = groups if iteration else groups[:1]
         centre = _shrunk_solution(
@@ -120,14 +137,14 @@ def _regress(
                 spread = inverse @ pull
             if step == iteration == 2:
                 spread = _shrunk_solution(information, pull, [1, len(scales) - 1], size)
-        pulls = weights * precisions
+        precision_weights = weights * precisions
     return centre, spread
 
 
 def _shrunk_solution(gram: Floats, moments: Floats, groups: list[int], size: float) -> Floats:
     """Solve the normal equations, keeping of each group of terms only what stands out."""
-    root = dpotrf(gram + np.diag(1e-10 * np.diag(gram) + 1e-300), lower=1)[0]
-    effects = dtrtrs(root, moments, lower=1)[0]
+    chol = dpotrf(gram + np.diag(1e-10 * np.diag(gram) + 1e-300), lower=1)[0]
+    effects = dtrtrs(chol, moments, lower=1)[0]
     ends = list(accumulate(groups, initial=0))
     effects[ends[-1] :] = 0
     for part in (effects[start:stop] for start, stop in pairwise(ends)):
@@ -137,7 +154,7 @@ def _shrunk_solution(gram: Floats, moments: Floats, groups: list[int], size: flo
         if weak.any():
             typical = strengths[weak].mean()
             part[weak] *= (1 - 1 / typical) * (typical > 1 + 2.5 / np.sqrt(weak.sum()))
-    return dtrtrs(root, effects, lower=1, trans=1)[0]
+    return dtrtrs(chol, effects, lower=1, trans=1)[0]
 
 
 def _powers(standard: Floats, weights: Floats, size: float) -> Floats:
@@ -145,20 +162,20 @@ def _powers(standard: Floats, weights: Floats, size: float) -> Floats:
 
     Each is judged given the other elements, since bending one alone would bend a straight ridge.
     """
-    roots, powers = np.sqrt(weights)[:, None], np.ones((2, standard.shape[1]))
+    chols, powers = np.sqrt(weights)[:, None], np.ones((2, standard.shape[1]))
     centred = standard - weights @ standard
-    columns, squares = roots * centred, centred**2
+    columns, squares = chols * centred, centred**2
     variances = weights @ squares + 1e-300
     skews = weights @ (squares * centred) / variances**1.5
     tails = np.maximum(weights @ squares**2 / variances**2 - 3, 0)
     surprise = size * (skews**2 / 6 + tails**2 / 24)
     threshold = 4 + 2 * np.log(len(surprise))
     for i in np.argsort(-surprise)[: min(_MOST_BENT, np.count_nonzero(surprise > threshold))]:
-        bent, log_slopes = bend(abs(standard[:, i, None]), _POWERS, inverse=False)
+        bent, log_slopes = yeo_johnson(abs(standard[:, i, None]), _POWERS, inverse=False)
         sides = np.stack([standard[:, i] < 0, standard[:, i] >= 0], axis=1)
         # A candidate is one lower half plus one upper half, so a few products score them all.
         halves = ((sides * [-1, 1])[:, :, None] * bent[:, None]).reshape(len(weights), -1)
-        halves = roots * (halves - weights @ halves)
+        halves = chols * (halves - weights @ halves)
         others = np.delete(columns, i, axis=1)
         shared = others.T @ halves
         gram = others.T @ others + 1e-12 * np.eye(others.shape[1])

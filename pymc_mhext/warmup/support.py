@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_mhext.adaptation.learner import Learner
-from pymc_mhext.adaptation.repertoire import repertoire_tallies
-from pymc_mhext.adaptation.windows import History, Window, rehearse
+from pymc_mhext.approximation.mixture import blend
 from pymc_mhext.arrays import Flags, Floats
 from pymc_mhext.chain import Chain
 from pymc_mhext.evaluation.ledger import Ledger
-from pymc_mhext.proposals.mixture import blend
-from pymc_mhext.proposals.mixture_moves import independence_move
+from pymc_mhext.moves.mixture import independence_move
 from pymc_mhext.proposals.user import UserProposal
 from pymc_mhext.target import Layout, Target
+from pymc_mhext.warmup.learner import Learner
+from pymc_mhext.warmup.repertoire import repertoire_tallies
+from pymc_mhext.warmup.windows import History, Window, run_unrecorded
 
 _TOLERATED = 1e-4
 _PROBES = 600
@@ -92,11 +92,11 @@ def _start(chain: Chain, values: Floats) -> bool:
     """Begin at the best of the first few rows that the prior allows."""
     states = chain.layout.states_from_values(values[np.isfinite(values).all(axis=1)])
     states = states[chain.target.log_prior(states) > -np.inf][:_STARTS]
-    chain.place(chain.layout.default_values)
+    chain.set_position(chain.layout.default_values)
     densities = chain.evaluate(states)
-    heights = np.nan_to_num(densities.sum(axis=1), nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
-    if found := bool((heights > -np.inf).any()):
-        chain.jump(states[heights.argmax()], densities[heights.argmax()])
+    logps = np.nan_to_num(densities.sum(axis=1), nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
+    if found := bool((logps > -np.inf).any()):
+        chain.set_state(states[logps.argmax()], densities[logps.argmax()])
     return found
 
 
@@ -104,15 +104,15 @@ def _pilot(chain: Chain) -> tuple[Floats, Callable[[Flags], tuple[float, int]]]:
     """Points, and a function that gives the log mass of some of them and the heaviest of those."""
     layout, cheap = chain.layout, not chain.target.calls_python
     learner = Learner(chain, 1000, None, 200_000 if cheap else 100 + 200 * layout.size)
-    rehearse(chain, learner.tuner())
+    run_unrecorded(chain, learner.tuner())
     if learner.fitter is None or learner.fitter.fit.means.shape[1] < layout.size:
         history = History(every=1)
-        rehearse(chain, [Window(_POINTS if cheap else 1000, 1, history)])
+        run_unrecorded(chain, [Window(_POINTS if cheap else 1000, 1, history)])
         return history.states, lambda chosen: (np.log(chosen.sum()), int(chosen.argmax()))
 
     # Importance sampling sees a small mass with few calls: only chosen points are evaluated.
     fit = learner.fitter.proposal
-    wide = blend((0.7, fit), (0.3, replace(fit, roots=fit.roots * (1 + 2 / np.sqrt(layout.size)))))
+    wide = blend((0.7, fit), (0.3, replace(fit, chols=fit.chols * (1 + 2 / np.sqrt(layout.size)))))
     move = independence_move(wide, np.arange(layout.size), layout.integers)
     points = np.tile(chain.current, (_POINTS, 1))
     logq = move.routine.over_rows(points.copy(), points, chain.rng)[:, 0]

@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_mhext.adaptation.covariance import autocorrelation_times, independence_time
-from pymc_mhext.adaptation.fit import Sample, one_thread, single_component
-from pymc_mhext.adaptation.fitter import Fitter
-from pymc_mhext.adaptation.repertoire import Repertoire
-from pymc_mhext.adaptation.search import Search
-from pymc_mhext.adaptation.windows import History, Tuner, Tuning, Window, rehearse
+from pymc_mhext.approximation.covariance import autocorrelation_times, independence_time
+from pymc_mhext.approximation.mixture import Mixture
+from pymc_mhext.approximation.mixture_em import Sample, one_thread, single_component
 from pymc_mhext.arrays import Floats
 from pymc_mhext.chain import Chain
-from pymc_mhext.proposals.mixture import Mixture
 from pymc_mhext.target.propriety import IMPROPER, has_run_away, is_flat
+from pymc_mhext.warmup.fitter import Fitter
+from pymc_mhext.warmup.repertoire import Repertoire
+from pymc_mhext.warmup.search import Search
+from pymc_mhext.warmup.windows import History, Tuner, WarmupResult, Window, run_unrecorded
 
 _STATES_A_ROUND = 1500
 _MOST_STEPS = 2000
@@ -66,7 +66,7 @@ class Learner:
         choices = f"{self._repertoire.describe()} moves"
         if self.fitter is not None:
             choices += f", from a mixture of {len(self.fitter.fit.weights)} Student-t component(s)"
-        return Tuning(steps, choices, doubt)
+        return WarmupResult(steps, choices, doubt)
 
     def _explore(self) -> Iterator[Window]:
         """Make the first fit, from the modes if they can be found."""
@@ -88,7 +88,7 @@ class Learner:
         chain, repertoire, fitted = self._chain, self._repertoire, self._repertoire.fitted
         search = Search(chain, fitted, repertoire.widths, self._affordable() / 2)
         if modes := [] if chain.noisy or self._affordable() < 10 else search.run():
-            chain.jump(modes[0].point, chain.evaluate(modes[0].point[None])[0])
+            chain.set_state(modes[0].point, chain.evaluate(modes[0].point[None])[0])
             self._begin(Fitter.from_modes(chain, fitted, modes))
         else:
             guess = single_component(chain.current[fitted], np.diag(repertoire.widths[fitted]), 4.5)
@@ -133,7 +133,7 @@ class Learner:
         history = History(every=max(1, length // max(_STATES_A_ROUND, 20 * chain.layout.size)))
         self._repertoire.install(steering=True)
         unseen, rest = divmod(length - draws * steps, steps)
-        rehearse(chain, [Window(unseen, steps, history), Window(1, rest, history)])
+        run_unrecorded(chain, [Window(unseen, steps, history), Window(1, rest, history)])
         yield Window(draws, steps, history)
         self._draws_left -= draws
         self._transitions_left -= length
@@ -167,7 +167,9 @@ class Learner:
                 if not chain.noisy:
                     log_evidence = np.logaddexp.reduce(log_weights) - np.log(len(log_weights))
                 if repertoire.acceptance > 0.4:
-                    time = max(time / 3, independence_time(points, log_weights, chain.shares[0]))
+                    time = max(
+                        time / 3, independence_time(points, log_weights, chain.move_probs[0])
+                    )
         fitter.improve(sample, states, repertoire.acceptance, self._affordable() / 2)
         repertoire.adopt(fitter, log_evidence)
         return time

@@ -1,25 +1,26 @@
 """Shortening a proposal's tails beyond the region that tuning has seen.
 
 Heavy tails would reach values such as e**37, where a simulator may hang and where some of PyMC's
-densities are rounding noise that a chain never leaves. Beyond the fence, a draw's distance from it
+densities are rounding noise that a chain never leaves. Beyond a bound, a draw's distance from it
 is replaced by that distance's logarithm. The map is invertible, so the proposal stays exact.
 """
 
 import numpy as np
 
-from pymc_mhext.arrays import Floats
+from pymc_mhext.arrays import Floats, Matrix
+from pymc_mhext.native.numerics import helper
 
 _STRAIGHT = 30.0  # From here on the map is linear again, or it would overflow.
 
 
-def fence_around(low: Floats, high: Floats) -> Floats:
+def compression_beyond(low: Floats, high: Floats) -> Floats:
     """Rows: where each element's tails begin to shrink, below and above, and over what length."""
     span = high - low
     return np.array([low - span / 10, high + span / 10, span / 8])
 
 
-def no_fence(size: int) -> Floats:
-    """A fence that changes nothing."""
+def no_compression(size: int) -> Floats:
+    """Bounds that change nothing."""
     return np.repeat([[-np.inf], [np.inf], [1.0]], size, axis=1)
 
 
@@ -35,3 +36,14 @@ def release(
     else:
         result = np.expm1(log_slope) + (distance - log_slope) * np.exp(log_slope)
     return inside + np.copysign(length * result, x - inside), log_slope
+
+
+_release = helper(release)
+
+
+@helper
+def compress_element(bounds: Matrix, i: int, value: float, inverse: bool) -> tuple[float, float]:
+    """``release`` for one element, in compiled code."""
+    if bounds[0, i] <= value <= bounds[1, i]:
+        return value, 0.0
+    return _release(value, bounds[0, i], bounds[1, i], bounds[2, i], inverse)

@@ -15,7 +15,7 @@ class OutOfCalls(Exception):
 
 
 class Terrain:
-    """The heights of points around a chain's state, which is the ``origin``."""
+    """The logps of points around a chain's state, which is the ``origin``."""
 
     def __init__(self, chain: Chain, calls: float, moves_integers: bool) -> None:
         self._chain, self._limit = chain, chain.calls + calls
@@ -28,7 +28,7 @@ class Terrain:
 
     def __call__(self, points: Floats) -> Floats:
         """The log density of each row, or -inf where it is not finite or not allowed."""
-        chain, heights = self._chain, np.full(len(points), -np.inf)
+        chain, logps = self._chain, np.full(len(points), -np.inf)
         if chain.calls + len(points) > self._limit:
             raise OutOfCalls
         usable, drops = (abs(points - self.origin) < self._leash).all(axis=1), np.zeros(len(points))
@@ -36,12 +36,12 @@ class Terrain:
             # A simulator may hang or fail at values that the prior all but rules out.
             drops = self._origin_prior - chain.target.log_prior(chain.complete(points))
             usable &= drops < self._deepest_drop
-        heights[usable] = chain.evaluate(points[usable]).sum(axis=1)
-        heights[~np.isfinite(heights)] = -np.inf
-        if heights.max(initial=-np.inf) > self._record:  # The data may overrule the prior.
-            self._record = heights.max()
-            self._deepest_drop = max(self._deepest_drop, 3 * drops[heights.argmax()])
-        return heights
+        logps[usable] = chain.evaluate(points[usable]).sum(axis=1)
+        logps[~np.isfinite(logps)] = -np.inf
+        if logps.max(initial=-np.inf) > self._record:  # The data may overrule the prior.
+            self._record = logps.max()
+            self._deepest_drop = max(self._deepest_drop, 3 * drops[logps.argmax()])
+        return logps
 
     def leash(self, elements: Integers, mode: Floats, spread: Floats) -> None:
         """Any of these flat elements whose mode is near and narrow may well be a logarithm too."""

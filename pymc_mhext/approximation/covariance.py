@@ -49,20 +49,20 @@ def effective_size(states: Floats) -> float:
     return len(states) / float(np.median(autocorrelation_times(states)))
 
 
-def regularised_root(states: Floats, size: float, previous: Floats) -> Floats:
+def regularised_cholesky(states: Floats, size: float, previous: Floats) -> Floats:
     """The Cholesky factor of the states' covariance, shrunk towards an earlier one."""
     white = solve_triangular(previous, (states - states.mean(axis=0)).T, lower=True)
-    return previous @ shrunk_root(white @ white.T / len(states), size)
+    return previous @ shrinkage_cholesky(white @ white.T / len(states), size)
 
 
-def standing_out(estimates: Floats, noise: float) -> Floats:
+def james_stein_factor(estimates: Floats, noise: float) -> Floats:
     """How much of each estimate to keep, if all should be zero and each has this variance."""
     squares = estimates**2 + 1e-300
     # James and Stein's factor for them all, unless one is clear on its own.
     return np.maximum(1 - noise * np.minimum(0.8 / squares.mean(), 4 / squares), 0.0)
 
 
-def shrunk_root(covariance: Floats, size: float) -> Floats:
+def shrinkage_cholesky(covariance: Floats, size: float) -> Floats:
     """Shrink a covariance from ``size`` independent draws towards the identity, and factor it.
 
     Variances and correlations are each kept to the extent that they stand out from sampling noise.
@@ -71,7 +71,7 @@ def shrunk_root(covariance: Floats, size: float) -> Floats:
     variances = np.diag(covariance)
     trust = size / (size + 2)
     scales = np.sqrt(trust * variances + (1 - trust) * np.minimum(1.0, 100 * variances + 0.01))
-    scales **= standing_out(np.log(scales), 0.5 / size)
+    scales **= james_stein_factor(np.log(scales), 0.5 / size)
     correlation = covariance / np.sqrt(np.outer(variances, variances) + 1e-300)
     np.fill_diagonal(correlation, 0.0)
     signal = (correlation**2).sum()

@@ -1,65 +1,70 @@
-"""An invertible map that straightens a posterior, so that a small mixture can fit what is left.
+"""A triangular transport map (Parno and Marzouk, 2018), which straightens a posterior.
 
 Element by element, it subtracts a polynomial in earlier elements, which unbends a ridge; divides by
-the exponential of another, which closes a funnel; and raises each tail to a power. That last step
-is for PyMC's log and logit transforms, which give many variables one exponential tail.
+the exponential of another, which closes a funnel; and raises each tail to a power, as Yeo and
+Johnson (2000) do. That last step is for heavy tails, and for the one exponential tail that PyMC's
+log and logit transforms give many variables. A small mixture can then fit what is left.
 """
 
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
-from pymc_mhext.arrays import Flags, Floats, Integers
+from pymc_mhext.arrays import Flags, Floats, Matrix, Table
 from pymc_mhext.native.numerics import helper
-from pymc_mhext.native.routine import (
-    Pair,
-    Rng,
-    Routine,
-    integer_table,
-    keep_callees_private,
-    matrix,
-    routine,
-)
-
-type WarpArrays = tuple[Floats, Integers, Integers, Floats]
+from pymc_mhext.native.packing import unpack
+from pymc_mhext.native.routine import Pair, Rng, Routine, keep_callees_private, routine
 
 _LOG_STRAIGHT = math.log1p(10.0)
-_UNUSED_RNG = np.random.default_rng(0)
+_HEAVY_POWER = 0.6  # A tail that needs a power below this is heavy.
+
+
+class MapArrays(NamedTuple):
+    """A ``TriangularMap`` for compiled code."""
+
+    numbers: Matrix
+    order: Table
+    factors: Table
+    coefficients: Floats
+    values: Floats  # Room for the list that the factors index.
+
+
+class _Direction(NamedTuple):
+    arrays: MapArrays
+    inverse: bool
 
 
 @dataclass(frozen=True)
-class Warp:
+class TriangularMap:
     """The map. A polynomial's term is a coefficient times three factors.
 
     A factor is an index into a list of the standardised elements, the same clipped, and a one.
     """
 
     numbers: Floats  # Rows: each element's centre, scale, two powers, and two clipping bounds.
-    order: Integers  # Rows: an element, where its shift's terms end, and where its scale's do.
-    factors: Integers = field(default_factory=lambda: np.zeros((0, 3), dtype=np.int64))
+    order: Table  # Rows: an element, where its shift's terms end, and where its scale's do.
+    factors: Table = field(default_factory=lambda: np.zeros((0, 3), dtype=np.int64))
     coefficients: Floats = field(default_factory=lambda: np.zeros(0))
-    leads: tuple[int, ...] = ()  # The elements that the polynomials are in.
+    conditioners: tuple[int, ...] = ()  # The elements that the polynomials are in.
 
     @classmethod
-    def standardising(cls, centres: Floats, scales: Floats) -> "Warp":
+    def standardising(cls, centres: Floats, scales: Floats) -> "TriangularMap":
         """A map that is linear in each element."""
         order = np.zeros((len(centres), 3), dtype=np.int64)
         order[:, 0] = range(len(centres))
         return cls(np.vstack([centres, scales, np.ones((4, len(centres)))]), order)
 
     @classmethod
-    def identity(cls, size: int) -> "Warp":
+    def identity(cls, size: int) -> "TriangularMap":
         return cls.standardising(np.zeros(size), np.ones(size))
 
     @cached_property
-    def arrays(self) -> list[np.ndarray]:
-        """The arguments of ``map_point``."""
-        work = np.ones((2, max(2 * len(self.order) + 1, len(self.coefficients))))
-        work[1, : len(self.coefficients)] = self.coefficients
-        return [self.numbers, self.order, self.factors, work]
+    def arrays(self) -> MapArrays:
+        values = np.ones(2 * len(self.order) + 1)
+        return MapArrays(self.numbers, self.order, self.factors, self.coefficients, values)
 
     @cached_property
     def log_volume(self) -> float:
@@ -69,17 +74,19 @@ class Warp:
     @property
     def shaping(self) -> Flags:
         """Which elements shape the others, or have a heavy tail."""
-        return np.isin(range(len(self.order)), self.leads) | (self.numbers[2:4] < 0.6).any(axis=0)
+        return np.isin(range(len(self.order)), self.conditioners) | (
+            self.numbers[2:4] < _HEAVY_POWER
+        ).any(axis=0)
 
     def apply(self, points: Floats, inverse: bool = False) -> tuple[Floats, Floats]:
         """Map each row. Also return the log Jacobian of the forward map there."""
         results = np.empty(points.shape)
-        bound = Routine(_map_row, [*self.arrays, np.array([[inverse]], dtype=np.int64)])
-        pairs = bound.over_rows(np.ascontiguousarray(points), results, _UNUSED_RNG)
+        bound = Routine(_map_row, _Direction(self.arrays, inverse))
+        pairs = bound.over_rows(np.ascontiguousarray(points), results)
         return results, pairs[:, 0] + self.log_volume
 
 
-def bend(distance: Floats, power: Floats, inverse: bool) -> tuple[Floats, Floats]:
+def yeo_johnson(distance: Floats, power: Floats, inverse: bool) -> tuple[Floats, Floats]:
     """((1 + distance)**power - 1) / power or its inverse, and the log slope of the former.
 
     Far out it continues as a straight line, or a heavy-tailed draw would map to absurd values.
@@ -98,29 +105,22 @@ def bend(distance: Floats, power: Floats, inverse: bool) -> tuple[Floats, Floats
     return image + (distance - near) * np.exp(log_slope), log_slope
 
 
-_bend = helper(bend)
-
-
-@njit(inline="always")
-def find_warp(context: int, first: int) -> WarpArrays:
-    """``Warp.arrays``, which begin at this place among a routine's."""
-    order, factors = integer_table(context, first + 1), integer_table(context, first + 2)
-    return matrix(context, first), order, factors, matrix(context, first + 3)
+_yeo_johnson = helper(yeo_johnson)
 
 
 @helper
-def map_point(warp: WarpArrays, source: Floats, result: Floats, inverse: bool) -> float:
-    """Fill ``result``, and return the forward log Jacobian, less ``Warp.log_volume``."""
-    numbers, order, factors, work = warp
-    values, size, term, log_jacobian = work[0], len(order), 0, 0.0
+def map_point(transport: MapArrays, source: Floats, result: Floats, inverse: bool) -> float:
+    """Fill ``result``, and return the forward log Jacobian, less ``TriangularMap.log_volume``."""
+    numbers, order, factors, coefficients, values = transport
+    size, term, log_jacobian = len(order), 0, 0.0
     for row in range(size):
         i, shift, log_scale = order[row, 0], 0.0, 0.0
         while term < order[row, 2]:
             product = values[factors[term, 0]] * values[factors[term, 1]] * values[factors[term, 2]]
             if term < order[row, 1]:
-                shift += work[1, term] * product
+                shift += coefficients[term] * product
             else:
-                log_scale += work[1, term] * product
+                log_scale += coefficients[term] * product
             term += 1
         scale = math.exp(log_scale) if log_scale else 1.0
         value = source[i]
@@ -129,7 +129,7 @@ def map_point(warp: WarpArrays, source: Floats, result: Floats, inverse: bool) -
             value = (values[i] - shift) / scale
         power = numbers[2, i] if value < 0 else numbers[3, i]
         if power != 1:
-            bent, log_slope = _bend(abs(value), power, inverse)
+            bent, log_slope = _yeo_johnson(abs(value), power, inverse)
             value, log_jacobian = math.copysign(bent, value), log_jacobian + log_slope
         if inverse:
             values[i] = shift + scale * value
@@ -140,6 +140,7 @@ def map_point(warp: WarpArrays, source: Floats, result: Floats, inverse: bool) -
 
 
 @routine
-def _map_row(x: Floats, y: Floats, context: int, rng: Rng, index: int, width: float) -> Pair:
+def _map_row(x: Floats, y: Floats, context: int, rng: Rng, index: int, step_size: float) -> Pair:
     keep_callees_private()
-    return map_point(find_warp(context, 0), x, y, integer_table(context, 4)[0, 0] != 0), 0.0
+    arrays, inverse = unpack(context, _Direction)
+    return map_point(arrays, x, y, inverse), 0.0

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from pymc_mhext.adaptation.climb import Climbers, stride
-from pymc_mhext.adaptation.starts import Starts
-from pymc_mhext.adaptation.terrain import OutOfCalls, Terrain
+from pymc_mhext.approximation.bfgs import BatchedBFGS, integer_coordinate_search
+from pymc_mhext.approximation.mixture import cholesky_from_qr
 from pymc_mhext.arrays import Flags, Floats, Integers
 from pymc_mhext.chain import Chain
-from pymc_mhext.proposals.mixture import lower_root
 from pymc_mhext.target.variables import count_categories, keeps_sum
+from pymc_mhext.warmup.starts import Starts
+from pymc_mhext.warmup.terrain import OutOfCalls, Terrain
 
 _NEGLIGIBLE = 12.0  # In log mass. Laplace's estimate of a mode's mass can be well off.
 _STARTS_A_MODE = 16
@@ -32,16 +32,16 @@ class Mode:
     """A summit, and the normal distribution that matches the density around it."""
 
     point: Floats  # All of the step's elements.
-    height: float
-    root: Floats  # A Cholesky factor, over the searched elements only.
+    logp: float
+    chol: Floats  # A Cholesky factor, over the searched elements only.
 
     @property
     def log_mass(self) -> float:
-        return self.height + float(np.log(np.diag(self.root)).sum())
+        return self.logp + float(np.log(np.diag(self.chol)).sum())
 
     @property
     def spread(self) -> Floats:
-        return np.linalg.norm(self.root, axis=1)
+        return np.linalg.norm(self.chol, axis=1)
 
 
 class Search:
@@ -64,11 +64,11 @@ class Search:
 
     def settle_counts(self) -> None:
         """Move the chain's ordered integers uphill, which a walk from far away would do slowly."""
-        points, heights = self._origin[None].copy(), np.array([self._chain.log_density])
+        points, logps = self._origin[None].copy(), np.array([self._chain.log_density])
         with suppress(OutOfCalls):
-            stride(self._density, points, heights, self._counts, self._widths)
+            integer_coordinate_search(self._density, points, logps, self._counts, self._widths)
         if (points != self._origin).any():
-            self._chain.jump(points[0], self._chain.evaluate(points)[0])
+            self._chain.set_state(points[0], self._chain.evaluate(points)[0])
 
     def run(self) -> list[Mode]:
         """The modes worth keeping, heaviest first. Call this once."""
@@ -90,20 +90,20 @@ class Search:
     def _slip_leash(self) -> None:
         """Where a good climb ended against the leash, the density really does rise beyond it."""
         while self._modes:
-            floor = max(mode.height for mode in self._modes) - _RIVAL
-            good = (mode for mode in self._modes if mode.height > floor)
+            floor = max(mode.logp for mode in self._modes) - _RIVAL
+            good = (mode for mode in self._modes if mode.logp > floor)
             if not (freed := next((m for m in good if self._density.slip_leash(m.point)), None)):
                 return
             self._modes.remove(freed)
             self._ledges.append(freed)
-            self._climb(freed.point[None].copy(), np.array([freed.height]))
+            self._climb(freed.point[None].copy(), np.array([freed.logp]))
 
     def _share_a_ridge(self, first: Mode, second: Mode) -> bool:
         """Whether no valley lies between them, as when a climb stopped short."""
         if (first.point != second.point)[self._integers].any():
             return False
         between = np.linspace(first.point, second.point, 7)[1:-1]
-        return bool(self._density(between).min() > min(first.height, second.height) - 0.5)
+        return bool(self._density(between).min() > min(first.logp, second.logp) - 0.5)
 
     def _climb_from_elsewhere(self) -> None:
         """Use few starts while the density looks simple, and more for each mode that turns up."""
@@ -114,7 +114,7 @@ class Search:
             flat = np.isinf(starts.extent[:, self._elements]).all(axis=0)
             self._density.leash(self._elements[flat], first.point, first.spread[flat])
         if len(self._integers) or starts.choices:
-            # A scan along one axis cannot show a mode to which an integer leads other variables.
+            # A scan along one axis cannot show a mode to which an integer leads others.
             choices = math.prod(map(len, starts.choices.values()))
             rugged, wanted = True, max(_STARTS_A_MODE, 2 * choices)
         else:
@@ -129,8 +129,8 @@ class Search:
 
     def _count_rivals(self) -> int:
         """The modes that are not dead ends far below the best, as flat regions make."""
-        best = max(mode.height for mode in self._modes)
-        return sum(mode.height > best - _RIVAL for mode in self._modes)
+        best = max(mode.logp for mode in self._modes)
+        return sum(mode.logp > best - _RIVAL for mode in self._modes)
 
     def _is_rugged(self, mode: Mode, starts: Starts) -> bool:
         """Whether the density rises again along any axis, on the way out from a mode."""
@@ -139,41 +139,41 @@ class Search:
         offsets = np.geomspace(spread, np.maximum(reach, 4 * spread), _SCAN + 1, axis=-1)[..., 1:]
         points = np.tile(mode.point, (*offsets.shape, 1))
         points[np.arange(len(spread)), :, :, self._elements] += offsets * [[-1], [1]]
-        heights = self._density(points.reshape(offsets.size, -1)).reshape(offsets.shape)
-        return bool((np.diff(heights) > 0.5).any())
+        logps = self._density(points.reshape(offsets.size, -1)).reshape(offsets.shape)
+        return bool((np.diff(logps) > 0.5).any())
 
     def _pull_inside(self, starts: Floats) -> tuple[Floats, Floats]:
         """Draw each start towards the origin until it has a density, or else drop it."""
-        points, heights = np.empty_like(starts), np.full(len(starts), -np.inf)
+        points, logps = np.empty_like(starts), np.full(len(starts), -np.inf)
         for shrink in 0.5 ** np.arange(6):
-            lost = heights == -np.inf
+            lost = logps == -np.inf
             trials = self._origin + shrink * (starts[lost] - self._origin)
             points[lost] = np.where(self._chain.layout.integers, np.rint(trials), trials)
-            heights[lost] = self._density(points[lost])
-        return points[heights > -np.inf], heights[heights > -np.inf]
+            logps[lost] = self._density(points[lost])
+        return points[logps > -np.inf], logps[logps > -np.inf]
 
-    def _climb(self, points: Floats, heights: Floats, like: Mode | None = None) -> None:
+    def _climb(self, points: Floats, logps: Floats, like: Mode | None = None) -> None:
         basis = np.diag(self._widths)[self._continuous]
         if like is not None:
-            basis[:, self._elements] = like.root.T  # Its correlations save most of the climb.
+            basis[:, self._elements] = like.chol.T  # Its correlations save most of the climb.
         if len(counts := np.intersect1d(self._counts, self._elements)):
             # The continuous elements go first, or the counts would all return to one mode.
-            early = Climbers(self._density, points, heights, basis)
+            early = BatchedBFGS(self._density, points, logps, basis)
             who = np.arange(len(points) if len(basis) else 0)
             for _ in range(_EARLY_STEPS):
                 who = who[early.advance(who)] if len(who) else who
-            stride(self._density, points, heights, counts, self._widths)
-        climbers = Climbers(self._density, points, heights, basis)
+            integer_coordinate_search(self._density, points, logps, counts, self._widths)
+        climbers = BatchedBFGS(self._density, points, logps, basis)
         try:
             ended = self._ascend(climbers, np.arange(len(points)))
         except OutOfCalls:
-            self._ledges.append(self._mode_of(climbers, int(climbers.heights.argmax())))
+            self._ledges.append(self._mode_of(climbers, int(climbers.logps.argmax())))
             raise
-        for climber in ended[np.argsort(-climbers.heights[ended])]:
+        for climber in ended[np.argsort(-climbers.logps[ended])]:
             if not self._joins_known_mode(climbers, np.array([climber]))[0]:
                 self._survey(climbers, climber)
 
-    def _ascend(self, climbers: Climbers, who: Integers) -> Integers:
+    def _ascend(self, climbers: BatchedBFGS, who: Integers) -> Integers:
         """Climb, and return those who reached neither a known mode's slopes nor a funnel."""
         size, ended = len(self._continuous), who
         best, last = np.full((2, len(climbers.points)), -np.inf)
@@ -181,35 +181,35 @@ class Search:
         for _ in range(min(40 + 4 * size, 150) if size else 0):
             if not len(who):
                 break
-            points, heights = climbers.points[who], climbers.heights[who]
+            points, logps = climbers.points[who], climbers.logps[who]
             going = climbers.advance(who)
-            mass = heights + climbers.log_volumes[who]
+            mass = logps + climbers.log_volumes[who]
             # One measurement of the volume can be far too large, but seldom two in a row.
             steady = np.where(last[who] > -np.inf, np.minimum(mass, last[who]), mass - size)
             gained, last[who] = steady > best[who], mass
             improved = who[gained]
             best[improved], kept.bases[improved] = steady[gained], climbers.bases[improved]
-            kept.points[improved], kept.heights[improved] = points[gained], heights[gained]
+            kept.points[improved], kept.logps[improved] = points[gained], logps[gained]
             # Down a funnel's neck the density rises and rises, while the mass around it falls.
-            risen = heights > kept.heights[who] + 20 + 2 * size
+            risen = logps > kept.logps[who] + 20 + 2 * size
             fallen = mass < best[who] - np.where(going & ~risen, 60 + size, 6 + size / 4)
             self._ledges += [self._mode_of(kept, climber) for climber in who[fallen]]
             gone = fallen | (going & self._joins_known_mode(climbers, who))
             ended, who = np.setdiff1d(ended, who[gone], assume_unique=True), who[going & ~gone]
         return ended
 
-    def _joins_known_mode(self, climbers: Climbers, who: Integers) -> Flags:
-        """Whether a known mode accounts for each climber's height."""
+    def _joins_known_mode(self, climbers: BatchedBFGS, who: Integers) -> Flags:
+        """Whether a known mode accounts for each climber's logp."""
         joined, size = np.zeros(len(who), dtype=bool), len(self._elements)
         for mode in self._modes if len(who) else ():
             offsets = (climbers.points[who] - mode.point)[:, self._elements]
-            white = solve_triangular(mode.root, offsets.T, lower=True, check_finite=False)
-            expected, drop = (white**2).sum(axis=0) / 2, mode.height - climbers.heights[who]
+            white = solve_triangular(mode.chol, offsets.T, lower=True, check_finite=False)
+            expected, drop = (white**2).sum(axis=0) / 2, mode.logp - climbers.logps[who]
             fits = (expected < 4 + 3 * size) & (abs(drop - expected) < 0.5 + 0.4 * expected)
             joined |= fits
         return joined
 
-    def _survey(self, climbers: Climbers, climber: int) -> None:
+    def _survey(self, climbers: BatchedBFGS, climber: int) -> None:
         """Add the mode that a climber has reached, with its Hessian if it may matter."""
         mode, who = self._mode_of(climbers, climber), np.array([climber])
         heaviest = max((m.log_mass for m in self._modes), default=-np.inf)
@@ -228,7 +228,7 @@ class Search:
             raise
         self._modes.append(mode)
 
-    def _mode_of(self, climbers: Climbers, climber: int) -> Mode:
+    def _mode_of(self, climbers: BatchedBFGS, climber: int) -> Mode:
         directions = np.vstack([climbers.bases[climber], np.diag(self._widths)[self._integers]])
-        root = lower_root(directions[:, self._elements])
-        return Mode(climbers.points[climber].copy(), climbers.heights[climber], root)
+        chol = cholesky_from_qr(directions[:, self._elements])
+        return Mode(climbers.points[climber].copy(), climbers.logps[climber], chol)

@@ -3,11 +3,11 @@
 import numpy as np
 from scipy.special import softmax
 
-from pymc_mhext.adaptation.starts import bounded_values, prior_along
 from pymc_mhext.arrays import Floats, Integers
 from pymc_mhext.chain import Chain
-from pymc_mhext.move import Move
-from pymc_mhext.proposals.discrete import weighted_redraw
+from pymc_mhext.kernel.move import Move
+from pymc_mhext.moves.discrete import weighted_redraw
+from pymc_mhext.warmup.starts import bounded_values, prior_along
 
 _STRIDES = np.unique(np.rint(1.25 ** np.arange(50)))
 _IMPLAUSIBLE = 25.0
@@ -24,16 +24,16 @@ def informed_redraws(chain: Chain, fitted: Integers, calls: float) -> list[Move]
         bounded = element in fitted and len(values := bounded_values(chain, element)) > 2
         if not bounded and not len(values := _between_peaks(chain, element)):
             continue
-        heights = prior_along(chain, element, values - chain.current[element])
-        plausible = heights > heights.max() - _IMPLAUSIBLE
+        logps = prior_along(chain, element, values - chain.current[element])
+        plausible = logps > logps.max() - _IMPLAUSIBLE
         if bounded and not chain.noisy and chain.calls + plausible.sum() <= limit:
             points = np.tile(chain.current[: chain.layout.size], (int(plausible.sum()), 1))
             points[:, element] = values[plausible]
-            heights = np.full(len(values), -np.inf)
-            heights[plausible] = chain.evaluate(points)[:, 0]
+            logps = np.full(len(values), -np.inf)
+            logps[plausible] = chain.evaluate(points)[:, 0]
         weights = np.full(int(np.ptp(values)) + 1, _UNIFORM_PART / len(values))
         # The other variables will move, so the odds are tempered.
-        odds = softmax(np.where(np.isfinite(heights), heights, -1e300) / 1.5)
+        odds = softmax(np.where(np.isfinite(logps), logps, -1e300) / 1.5)
         weights[(values - values[0]).astype(int)] += odds
         moves.append(weighted_redraw(element, values[0], weights))
     return moves

@@ -5,19 +5,19 @@ from dataclasses import replace
 import numpy as np
 from scipy.linalg.lapack import dtrtri
 
-from pymc_mhext.adaptation.fitter import Fitter
-from pymc_mhext.adaptation.redraws import informed_redraws
-from pymc_mhext.adaptation.walk import BEST_WIDTH, NOISY_GOAL, integer_walks
+from pymc_mhext.approximation.mixture import cholesky_from_qr
 from pymc_mhext.arrays import Floats, Integers
 from pymc_mhext.chain import Chain
-from pymc_mhext.move import Move, TallyRow, Trap
-from pymc_mhext.proposals.mixture import lower_root
-from pymc_mhext.proposals.mixture_moves import guided_walk, independence_move
-from pymc_mhext.proposals.normal import best_acceptance, element_walks, joint_walk
-from pymc_mhext.proposals.scaling import rescaling
+from pymc_mhext.kernel.move import Move, MoveInfo
+from pymc_mhext.moves.mixture import crank_nicolson, independence_move
+from pymc_mhext.moves.normal_walk import best_acceptance, element_walks, joint_walk
+from pymc_mhext.moves.scaling import rescaling
 from pymc_mhext.stats import Kind
 from pymc_mhext.target import Layout
 from pymc_mhext.target.hierarchy import find_groups
+from pymc_mhext.warmup.fitter import Fitter
+from pymc_mhext.warmup.redraws import informed_redraws
+from pymc_mhext.warmup.walk import BEST_STEP, NOISY_GOAL, integer_walks
 
 _MOST_FITTED_INTEGERS = 6
 _GUIDED_ACCEPTANCE = 0.35
@@ -34,18 +34,18 @@ def fitted_elements(layout: Layout) -> Integers:
     return np.flatnonzero(~layout.integers | (free & (free.sum() <= _MOST_FITTED_INTEGERS)))
 
 
-def repertoire_tallies(layout: Layout) -> list[TallyRow]:
+def repertoire_tallies(layout: Layout) -> list[MoveInfo]:
     """The kinds of move that a repertoire may make."""
     rows = []
     if fitted := len(fitted_elements(layout)):
-        rows += [TallyRow(Kind.INDEPENDENCE, fitted), TallyRow(Kind.GUIDED, fitted)]
+        rows += [MoveInfo(Kind.INDEPENDENCE, fitted), MoveInfo(Kind.GUIDED, fitted)]
     if continuous := int((~layout.integers).sum()):
-        rows.append(TallyRow(Kind.WALK, continuous))
+        rows.append(MoveInfo(Kind.WALK, continuous))
     if groups := find_groups(layout):
-        rows.append(TallyRow(Kind.SCALING, 1 + len(groups[0].fixed_location)))
+        rows.append(MoveInfo(Kind.SCALING, 1 + len(groups[0].fixed_location)))
     if not layout.summed.all():
-        rows.append(TallyRow(Kind.ELEMENT, 1))
-    return rows + [TallyRow(Kind.TRANSFER, 2)] * bool(layout.summed.any())
+        rows.append(MoveInfo(Kind.ELEMENT, 1))
+    return rows + [MoveInfo(Kind.TRANSFER, 2)] * bool(layout.summed.any())
 
 
 class Repertoire:
@@ -71,28 +71,30 @@ class Repertoire:
     @property
     def widths(self) -> Floats:
         """About each element's standard deviation when the others are held still."""
-        return np.array([move.width for move in self._singles]) / BEST_WIDTH
+        return np.array([move.step_size for move in self._singles]) / BEST_STEP
 
     def adopt(self, fitter: Fitter, log_evidence: float | None = None) -> None:
         """Rebuild the joint moves from the latest fit. With the evidence, traps can be told."""
-        layout, old, root = self._chain.layout, self._joint, fitter.fit.unwarped.within_root
-        width = old[Kind.GUIDED].width if old else min(0.8, 3 / np.sqrt(len(self.fitted)))
+        layout, old, chol = self._chain.layout, self._joint, fitter.fit.linearised.within_chol
+        width = old[Kind.GUIDED].step_size if old else min(0.8, 3 / np.sqrt(len(self.fitted)))
         self._log_evidence = log_evidence
         self._joint = {
             Kind.INDEPENDENCE: independence_move(fitter.proposal, self.fitted, layout.integers),
-            Kind.GUIDED: guided_walk(fitter.guide, self.fitted, layout.integers, width),
+            Kind.GUIDED: crank_nicolson(fitter.guide, self.fitted, layout.integers, width),
         }
         if size := len(self._continuous):
-            width = min(BEST_WIDTH / np.sqrt(size), old[Kind.WALK].width if old else np.inf)
-            own = lower_root(root[~layout.integers[self.fitted]].T)
+            width = min(BEST_STEP / np.sqrt(size), old[Kind.WALK].step_size if old else np.inf)
+            own = cholesky_from_qr(chol[~layout.integers[self.fitted]].T)
             self._joint[Kind.WALK] = joint_walk(self._continuous, own, layout.angles, width)
-        conditional = 1 / np.linalg.norm(dtrtri(root, lower=1)[0], axis=0)
+        conditional = 1 / np.linalg.norm(dtrtri(chol, lower=1)[0], axis=0)
         for element, spread in zip(self.fitted, conditional, strict=True):
             move = self._singles[element]
             if move.proposed < 30 or self._chain.noisy:  # It has not found its own width.
-                move.width = min(max(BEST_WIDTH * spread, move.narrowest), move.widest)
+                move.step_size = min(
+                    max(BEST_STEP * spread, move.min_step_size), move.max_step_size
+                )
         emphasis = np.sqrt(self._priorities[self.fitted])
-        self._chain.inverse_scale[self.fitted] = emphasis / np.linalg.norm(root, axis=1)
+        self._chain.inverse_scale[self.fitted] = emphasis / np.linalg.norm(chol, axis=1)
 
     def survey_integers(self, calls: float) -> None:
         """Add a redraw for each integer whose likely values may lie far apart."""
@@ -102,8 +104,8 @@ class Repertoire:
         """Have the chain use these moves: with widths that adapt, or frozen."""
         moves = [*self._joint.values(), *self._singles, *self._scalings, *self._redraws]
         for move in moves:
-            move.goal = self._goal(move) if steering else 0.0
-            move.turns = min(move.turns, 20.0) + 4 * bool(self._joint)
+            move.target_accept = self._goal(move) if steering else 0.0
+            move.sign_changes = min(move.sign_changes, 20.0) + 4 * bool(self._joint)
         singles = self._priorities / self._priorities.sum()
         if self._joint:
             singles[self.fitted] *= self._shares[Kind.ELEMENT] / singles[self.fitted].sum()
@@ -112,7 +114,7 @@ class Repertoire:
             singles[self._unfitted] *= odds / singles[self._unfitted].sum()
         # Where the data pin the members down, a scaling must be tiny and is of no use.
         scalings = [
-            _SCALING_SHARE * min(m.width, 1) ** 2 / len(self._scalings) for m in self._scalings
+            _SCALING_SHARE * min(m.step_size, 1) ** 2 / len(self._scalings) for m in self._scalings
         ]
         redraws = [max(_REDRAW_SHARE / len(self._redraws), singles[m.index]) for m in self._redraws]
         joint = [self._shares[kind] for kind in self._joint]
@@ -128,16 +130,16 @@ class Repertoire:
             if move.kind == Kind.ELEMENT and len(self._unfitted):
                 factors += (6.0,)  # An indicator may switch this element's likelihood off.
             for factor in factors:
-                others.append(replace(move, width=min(factor * move.width, move.widest), goal=0.0))
+                others.append(
+                    replace(
+                        move,
+                        step_size=min(factor * move.step_size, move.max_step_size),
+                        target_accept=0.0,
+                    )
+                )
                 other_shares.append(_OTHER_SHARE * shares[number])
             shares[number] *= 1 - _OTHER_SHARE * len(factors)
-        shares, trap = np.concatenate([shares, other_shares]), None
-        if self._log_evidence is not None and shares[0] > 0.4:
-            # The fit has failed there, so each kind of move gets the same chance.
-            kinds = np.array([move.kind for move in [*moves, *others]])
-            trapped = shares / np.bincount(kinds, shares)[kinds]
-            trap = Trap(moves[0].routine, self._log_evidence + _TRAP_LEVEL, trapped)
-        self._chain.use([*moves, *others], shares=shares, trap=trap)
+        self._chain.set_moves([*moves, *others], probs=np.concatenate([shares, other_shares]))
 
     def rebalance(self, states: Floats, times: Floats) -> None:
         """Learn from a round's states, and from each element's autocorrelation time in it."""
@@ -166,7 +168,7 @@ class Repertoire:
     def describe(self) -> str:
         """The share of each kind of move, in words."""
         shares = dict.fromkeys((row.kind for row in self._chain.tallies), 0.0)
-        for move, share in zip(self._chain.moves, self._chain.shares, strict=True):
+        for move, share in zip(self._chain.moves, self._chain.move_probs, strict=True):
             shares[move.kind] += share
         return ", ".join(f"{share:.0%} {kind.name.lower()}" for kind, share in shares.items())
 
@@ -184,7 +186,7 @@ class Repertoire:
             spread = np.maximum(states[len(states) // 2 :].std(axis=0), 0.5)
             for element, move in enumerate(_single_moves(self._chain.layout, spread)):
                 if move.kind == Kind.TRANSFER:
-                    move.width = max(1.0, min(self._singles[element].width, BEST_WIDTH))
+                    move.step_size = max(1.0, min(self._singles[element].step_size, BEST_STEP))
                     self._singles[element] = move
 
 
@@ -200,4 +202,4 @@ def _single_moves(layout: Layout, widths: Floats) -> list[Move]:
 
 def _reach(moves: list[Move]) -> float:
     """The mean squared distance that one such transition covers."""
-    return (sum(m.distance for m in moves) + 1e-3) / (sum(m.proposed for m in moves) + 1)
+    return (sum(m.squared_jump for m in moves) + 1e-3) / (sum(m.proposed for m in moves) + 1)

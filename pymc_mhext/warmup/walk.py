@@ -1,21 +1,21 @@
-"""Tuning a normal walk: the width of each element first, then the covariance."""
+"""WarmupResult a normal walk: the width of each element first, then the covariance."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pymc_mhext.adaptation.covariance import effective_size, regularised_root
-from pymc_mhext.adaptation.windows import History, Tuner, Tuning, Window, rehearse
+from pymc_mhext.approximation.covariance import effective_size, regularised_cholesky
 from pymc_mhext.arrays import Flags, Floats
 from pymc_mhext.chain import Chain
-from pymc_mhext.move import Move, TallyRow
-from pymc_mhext.proposals.discrete import redraws, transfers
-from pymc_mhext.proposals.normal import best_acceptance, element_walks, joint_walk
+from pymc_mhext.kernel.move import Move, MoveInfo
+from pymc_mhext.moves.discrete import redraws, transfers
+from pymc_mhext.moves.normal_walk import best_acceptance, element_walks, joint_walk
 from pymc_mhext.stats import Kind
 from pymc_mhext.target import Layout
 from pymc_mhext.target.variables import count_categories, keeps_sum
+from pymc_mhext.warmup.windows import History, Tuner, WarmupResult, Window, run_unrecorded
 
-BEST_WIDTH = 2.38  # In standard deviations, divided by the root of the dimension.
+BEST_STEP = 2.38  # In standard deviations, divided by the root of the dimension.
 _LONGEST_REHEARSAL = 300_000
 NOISY_GOAL = 0.1
 _FEWEST_MOVES = 5
@@ -29,22 +29,22 @@ class NormalSweep:
         self,
         chain: Chain,
         scales: Floats,
-        root: Floats | None = None,
+        chol: Floats | None = None,
         redraw_categories: bool = False,
     ) -> None:
         self._chain, layout = chain, chain.layout
         self._continuous = np.flatnonzero(~layout.integers)
-        self._root = scales[self._continuous] if root is None else root
+        self._root = scales[self._continuous] if chol is None else chol
         self._joint = self._joint_walk(self._root)
         self._integer_moves = integer_walks(layout, scales, redraw_categories)
         self._measured = False  # Whether the root has come from the spread of some states.
         self.length = sweep_length(layout)
-        chain.use([*self._joint, *self._integer_moves])
+        chain.set_moves([*self._joint, *self._integer_moves])
 
     def fixed(self, tune: int, sweeps: int) -> Tuner:
         """Leave the walk exactly as it was given."""
         yield Window(tune, sweeps * self.length)
-        return Tuning(sweeps * self.length)
+        return WarmupResult(sweeps * self.length)
 
     def tuned(self, tune: int, sweeps: int, may_rehearse: bool) -> Tuner:
         """Learn the walk. A rehearsal makes up for ``tune`` being short, where calls are cheap."""
@@ -52,15 +52,15 @@ class NormalSweep:
         wanted = min(2000 + 250 * size**2, _LONGEST_REHEARSAL) // self.length
         if may_rehearse and size > 1 and 0 < tune * sweeps < wanted:
             thinning = max(1, size // 2)
-            rehearse(self._chain, self._learn(wanted // thinning, thinning * self.length))
+            run_unrecorded(self._chain, self._learn(wanted // thinning, thinning * self.length))
             yield from self._steer(Window(tune, steps), self._joint)
         elif tune:
             yield from self._learn(tune, steps)
         moves = [*self._joint, *self._integer_moves]
         for move in moves:
-            move.goal = 0.0
-        self._chain.use(moves)
-        return Tuning(steps)
+            move.target_accept = 0.0
+        self._chain.set_moves(moves)
+        return WarmupResult(steps)
 
     def _learn(self, draws: int, steps: int) -> Iterator[Window]:
         size = len(self._continuous)
@@ -89,7 +89,7 @@ class NormalSweep:
         else:
             singles = [joint_walk(self._continuous, np.ones(1), layout.angles, widths[0])]
         yield from self._steer(window, singles)
-        self._root = np.diag([move.width / np.sqrt(size) for move in singles])
+        self._root = np.diag([move.step_size / np.sqrt(size) for move in singles])
         self._joint = self._joint_walk(self._root)
 
     def _goal(self, move: Move) -> float:
@@ -103,28 +103,30 @@ class NormalSweep:
         """Run a window while widths adapt. The continuous moves take turns to open a sweep."""
         moves = [*continuous, *self._integer_moves]
         for move in moves:
-            move.goal = self._goal(move)
+            move.target_accept = self._goal(move)
         rest = list(range(len(continuous), len(moves)))
-        schedule = [index for lead in range(len(continuous)) for index in (lead, *rest)]
-        self._chain.use(moves, schedule=schedule or rest)
+        schedule = [
+            index for conditioner in range(len(continuous)) for index in (conditioner, *rest)
+        ]
+        self._chain.set_moves(moves, order=schedule or rest)
         yield window
         self._chain.update_moves()
 
     def _refit(self, states: Floats) -> None:
-        ideal = BEST_WIDTH / np.sqrt(states.shape[1])
-        previous = self._root * self._joint[0].width / ideal
+        ideal = BEST_STEP / np.sqrt(states.shape[1])
+        previous = self._root * self._joint[0].step_size / ideal
         if self._chain.noisy and np.count_nonzero(np.diff(states[:, 0])) < _FEWEST_MOVES:
             # One lucky estimate can hold a chain still at any width, so this proves little.
             self._root = self._root / (1 if self._measured else 2)
         else:
             self._measured = True
-            self._root = ideal * regularised_root(states, effective_size(states), previous)
+            self._root = ideal * regularised_cholesky(states, effective_size(states), previous)
         self._joint = self._joint_walk(self._root)
 
-    def _joint_walk(self, root: Floats) -> list[Move]:
+    def _joint_walk(self, chol: Floats) -> list[Move]:
         if not len(self._continuous):
             return []
-        return [joint_walk(self._continuous, root, self._chain.layout.angles)]
+        return [joint_walk(self._continuous, chol, self._chain.layout.angles)]
 
 
 def sweep_length(layout: Layout) -> int:
@@ -132,7 +134,7 @@ def sweep_length(layout: Layout) -> int:
     return int(layout.integers.sum()) + (not layout.integers.all())
 
 
-def sweep_tallies(layout: Layout, fixed_scales: Floats | None) -> list[TallyRow]:
+def sweep_tallies(layout: Layout, fixed_scales: Floats | None) -> list[MoveInfo]:
     """The kinds of move that a sweep makes. One that is tuned has no fixed scales."""
 
     def width(elements: Flags) -> float:
@@ -141,11 +143,11 @@ def sweep_tallies(layout: Layout, fixed_scales: Floats | None) -> list[TallyRow]
     continuous, summed = ~layout.integers, layout.summed
     alone, rows = layout.integers & ~summed, []
     if continuous.any():
-        rows.append(TallyRow(Kind.WALK, int(continuous.sum()), width(continuous)))
+        rows.append(MoveInfo(Kind.WALK, int(continuous.sum()), width(continuous)))
     if alone.any() or (fixed_scales is None and continuous.sum() > 1):
-        rows.append(TallyRow(Kind.ELEMENT, 1, width(alone)))
+        rows.append(MoveInfo(Kind.ELEMENT, 1, width(alone)))
     if summed.any():
-        rows.append(TallyRow(Kind.TRANSFER, 2))
+        rows.append(MoveInfo(Kind.TRANSFER, 2))
     return rows
 
 

@@ -23,27 +23,27 @@ _CRAWL = 1e-4
 _RESTARTS = 3
 
 
-class Climbers:
+class BatchedBFGS:
     """Points that move uphill along the rows of their own bases."""
 
-    def __init__(self, density: Density, points: Floats, heights: Floats, basis: Floats) -> None:
-        self._density, self.points, self.heights = density, points, heights
+    def __init__(self, density: Density, points: Floats, logps: Floats, basis: Floats) -> None:
+        self._density, self.points, self.logps = density, points, logps
         self.bases = np.tile(basis, (len(points), 1, 1))
         self._first_basis, self._restarts = basis, np.zeros(len(points))
         self.log_volumes = np.zeros(len(points))  # Of each basis, relative to the first one.
-        # The last step and the slopes before it, in each climber's own basis.
-        self._steps, self._slopes = np.zeros((2, *self.bases.shape[:2]))
+        # The last step and the gradients before it, in each climber's own basis.
+        self._steps, self._gradients = np.zeros((2, *self.bases.shape[:2]))
 
     def advance(self, who: Integers) -> Flags:
         """Make one step for each of these climbers, and return which have further to go."""
-        slopes = self._measure(who)
-        slopes = self._update_basis(who, slopes)
-        promise = (slopes**2).sum(axis=1)
+        gradients = self._measure(who)
+        gradients = self._update_basis(who, gradients)
+        promise = (gradients**2).sum(axis=1)
         # A narrow ridge promises little until a step or two have revealed its direction.
         arrived = (promise + (self._steps[who] ** 2).sum(axis=1)) / 2 < _SUMMIT
         lengths = np.zeros(len(who))
-        lengths[~arrived] = self._search_line(who[~arrived], slopes[~arrived])
-        self._steps[who], self._slopes[who] = lengths[:, None] * slopes, slopes
+        lengths[~arrived] = self._search_line(who[~arrived], gradients[~arrived])
+        self._steps[who], self._gradients[who] = lengths[:, None] * gradients, gradients
         # A basis that was learned far away can lead nowhere, though the slope is still steep.
         lost = (lengths < _CRAWL) & (promise > 1) & (self._restarts[who] < _RESTARTS)
         self._restart(who[lost])
@@ -59,10 +59,10 @@ class Climbers:
         first, second = np.triu_indices(len(basis))
         offsets = _PROBE * (basis[first] + basis[second]) / np.where(first == second, 2, 1)[:, None]
         up, down = self._rises(np.full(len(offsets), climber), here, offsets)
-        bends = np.zeros((len(basis), len(basis)))
-        bends[first, second] = bends[second, first] = -(up + down) / _PROBE**2
-        alone = np.diag(bends)
-        hessian = np.nan_to_num((bends - alone - alone[:, None]) / 2, posinf=0, neginf=0)
+        curvatures = np.zeros((len(basis), len(basis)))
+        curvatures[first, second] = curvatures[second, first] = -(up + down) / _PROBE**2
+        alone = np.diag(curvatures)
+        hessian = np.nan_to_num((curvatures - alone - alone[:, None]) / 2, posinf=0, neginf=0)
         np.fill_diagonal(hessian, np.where(np.isfinite(alone), alone, 1.0))
         values, vectors = np.linalg.eigh(hessian)
         stretch = np.maximum(abs(values), 1e-3) ** -0.5
@@ -73,62 +73,67 @@ class Climbers:
 
     def _rises(self, who: Integers, points: Floats, offsets: Floats) -> Floats:
         both = self._density(np.concatenate([points + offsets, points - offsets]))
-        return both.reshape(2, -1) - self.heights[who]
+        return both.reshape(2, -1) - self.logps[who]
 
     def _measure(self, who: Integers) -> Floats:
         """The slope along each direction, after scaling it to about one standard deviation."""
-        slopes = np.zeros(self._steps[who].shape)
-        rows, columns = np.nonzero(slopes == 0)
+        gradients = np.zeros(self._steps[who].shape)
+        rows, columns = np.nonzero(gradients == 0)
         shrunk = np.zeros(len(rows), dtype=bool)
         for _ in range(_PROBE_ATTEMPTS):
             climbers = who[rows]
             directions = self.bases[climbers, columns]
-            reach = np.maximum(_PROBE, np.sqrt(1e-12 * abs(self.heights[climbers])))
+            reach = np.maximum(_PROBE, np.sqrt(1e-12 * abs(self.logps[climbers])))
             up, down = self._rises(climbers, self.points[climbers], reach[:, None] * directions)
-            slope, bend, too_wide, too_narrow = _read_probes(up, down)
+            slope, curvature, too_wide, too_narrow = _read_probes(up, down)
             too_narrow &= ~shrunk & (abs(directions).max(axis=1) < _LONGEST)
             most = np.clip(10 * reach / abs(slope), 1.0, 3.0)  # A long slope may end in a cliff.
-            factor = np.clip(reach / np.sqrt(bend), 0.01, np.where(too_narrow, 100.0, most))
+            factor = np.clip(reach / np.sqrt(curvature), 0.01, np.where(too_narrow, 100.0, most))
             factor[(factor > 1) & (abs(directions).max(axis=1) > _LONGEST)] = 1.0
 
             self.bases[climbers, columns] = factor[:, None] * directions
             self._steps[climbers, columns] /= factor
-            self._slopes[climbers, columns] *= factor
+            self._gradients[climbers, columns] *= factor
             np.add.at(self.log_volumes, climbers, np.log(factor))
-            slopes[rows, columns] = np.where(too_wide, 0.0, factor * slope / reach)
+            gradients[rows, columns] = np.where(too_wide, 0.0, factor * slope / reach)
             again = too_wide | too_narrow
             if not again.any():
                 break
             rows, columns, shrunk = rows[again], columns[again], (shrunk | too_wide)[again]
-        return slopes
+        return gradients
 
-    def _update_basis(self, who: Integers, slopes: Floats) -> Floats:
-        """Apply the BFGS update as a change of basis, and return the slopes in the new one."""
-        step, change = self._steps[who], self._slopes[who] - slopes
-        length, bend = (step**2).sum(axis=1), (step * change).sum(axis=1)
-        usable = (bend > 1e-6 * length) & (bend < 1e6 * length)
-        length, bend = (np.where(usable, value, 1.0)[:, None] for value in (length, bend))
-        pull = np.where(usable[:, None], step / np.sqrt(length * bend) - change / bend, 0.0)
+    def _update_basis(self, who: Integers, gradients: Floats) -> Floats:
+        """Apply the BFGS update as a change of basis, and return the gradients in the new one."""
+        step, change = self._steps[who], self._gradients[who] - gradients
+        length, curvature = (step**2).sum(axis=1), (step * change).sum(axis=1)
+        usable = (curvature > 1e-6 * length) & (curvature < 1e6 * length)
+        length, curvature = (np.where(usable, value, 1.0)[:, None] for value in (length, curvature))
+        pull = np.where(
+            usable[:, None], step / np.sqrt(length * curvature) - change / curvature, 0.0
+        )
         self.bases[who] += pull[:, :, None] * (step[:, None] @ self.bases[who])
-        self.log_volumes[who] += np.log(length / bend)[:, 0] / 2
-        return slopes + pull * (step * slopes).sum(axis=1, keepdims=True)
+        self.log_volumes[who] += np.log(length / curvature)[:, 0] / 2
+        return gradients + pull * (step * gradients).sum(axis=1, keepdims=True)
 
-    def _search_line(self, who: Integers, slopes: Floats) -> Floats:
+    def _search_line(self, who: Integers, gradients: Floats) -> Floats:
         """Move uphill, and return each step's length as a multiple of Newton's."""
-        origins, floors = self.points[who], self.heights[who]
-        directions, promise = (slopes[:, None] @ self.bases[who])[:, 0], (slopes**2).sum(axis=1)
+        origins, floors = self.points[who], self.logps[who]
+        directions, promise = (
+            (gradients[:, None] @ self.bases[who])[:, 0],
+            (gradients**2).sum(axis=1),
+        )
         taken, trial, rows = np.zeros(len(who)), np.ones(len(who)), np.arange(len(who))
         for _ in range(_LINE_ATTEMPTS):
             if not len(rows):
                 break
             points = origins[rows] + trial[rows, None] * directions[rows]
-            heights = self._density(points)
-            better = heights > self.heights[who[rows]]
+            logps = self._density(points)
+            better = logps > self.logps[who[rows]]
             self.points[who[rows[better]]] = points[better]
-            self.heights[who[rows[better]]] = heights[better]
+            self.logps[who[rows[better]]] = logps[better]
             taken[rows[better]] = trial[rows[better]]
             # The top of the parabola through what is known, as a multiple of this trial.
-            kept = (heights - floors[rows]) / (trial[rows] * promise[rows])
+            kept = (logps - floors[rows]) / (trial[rows] * promise[rows])
             factor = np.clip(0.5 / np.maximum(1 - kept, 1e-9), 0.1, 5.0)
             short, long = kept > 0.6, kept < 0.1
             trial[rows] *= np.where(short, np.maximum(factor, 2.5), np.where(better, 0.3, factor))
@@ -139,20 +144,20 @@ class Climbers:
 
 def _read_probes(up: Floats, down: Floats) -> tuple[Floats, Floats, Flags, Flags]:
     """First and second differences, and whether the probes were too far apart or too close."""
-    slope, bend = (up - down) / 2, abs(up + down)
-    too_wide = bend > 30 + abs(slope)
+    slope, curvature = (up - down) / 2, abs(up + down)
+    too_wide = curvature > 30 + abs(slope)
     too_narrow = np.maximum(abs(up), abs(down)) < 1e-3
-    if (walled := ~np.isfinite(bend)).any():
+    if (walled := ~np.isfinite(curvature)).any():
         # At the edge of the support, only the open side says anything.
         rise = np.maximum(up, down)
         slope = np.where(walled, np.maximum(rise, 0) * np.where(up > down, 1, -1), slope)
-        bend = np.where(walled, np.maximum(np.minimum(rise, 0) ** 2, _PROBE**2), bend)
+        curvature = np.where(walled, np.maximum(np.minimum(rise, 0) ** 2, _PROBE**2), curvature)
         too_wide = np.where(walled, rise < -30, too_wide)
-    return slope, bend, too_wide, too_narrow
+    return slope, curvature, too_wide, too_narrow
 
 
-def stride(
-    density: Density, points: Floats, heights: Floats, elements: Integers, widths: Floats
+def integer_coordinate_search(
+    density: Density, points: Floats, logps: Floats, elements: Integers, widths: Floats
 ) -> None:
     """Move each integer element uphill in place, with steps that double and halve."""
     for element in elements:
@@ -161,7 +166,7 @@ def stride(
             trials = np.tile(points[rows], (2, 1, 1))
             trials[:, :, element] += [lengths[rows], -lengths[rows]]
             found = density(trials.reshape(2 * len(rows), -1)).reshape(2, -1)
-            better = found.max(axis=0) > heights[rows] + _SUMMIT
+            better = found.max(axis=0) > logps[rows] + _SUMMIT
             best = found.argmax(axis=0)[better], np.flatnonzero(better)
-            points[rows[better]], heights[rows[better]] = trials[best], found[best]
+            points[rows[better]], logps[rows[better]] = trials[best], found[best]
             lengths[rows] = np.where(better, 2 * lengths[rows], lengths[rows] // 2)

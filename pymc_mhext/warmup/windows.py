@@ -8,7 +8,7 @@ import numpy as np
 
 from pymc_mhext.arrays import Floats
 from pymc_mhext.chain import Block, Chain
-from pymc_mhext.kernel import COLUMNS
+from pymc_mhext.kernel.state import COLUMNS
 from pymc_mhext.stats import Column, Kind
 
 _MOST_CANDIDATES = 20_000
@@ -59,7 +59,7 @@ class Window(NamedTuple):
     history: History | None = None
 
 
-class Tuning(NamedTuple):
+class WarmupResult(NamedTuple):
     """What a tuner decided."""
 
     steps: int  # Transitions in each later draw.
@@ -68,10 +68,10 @@ class Tuning(NamedTuple):
 
 
 # A tuner yields windows that add up to PyMC's tuning draws, and resumes as each is finished.
-type Tuner = Generator[Window, None, Tuning]
+type Tuner = Generator[Window, None, WarmupResult]
 
 
-def rehearse(chain: Chain, windows: Iterable[Window]) -> None:
+def run_unrecorded(chain: Chain, windows: Iterable[Window]) -> None:
     """Run windows at once, unseen by PyMC. No other step gets a turn meanwhile."""
     for draws, steps, history in windows:
         log = history is not None and history.every > 0

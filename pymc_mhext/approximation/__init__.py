@@ -1,0 +1,1 @@
+"""Approximations to a density, from arrays or a plain function. Nothing here knows a chain."""

@@ -1,0 +1,82 @@
+"""Moves that only integers have: choosing a category afresh, and moving counts between cells."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_mhext.arrays import Floats
+from pymc_mhext.kernel.move import Move
+from pymc_mhext.moves.normal_walk import LARGEST_INTEGER_STEP, SMALLEST_INTEGER_STEP
+from pymc_mhext.native.numerics import log_rounded_normal, pick
+from pymc_mhext.native.packing import unpack
+from pymc_mhext.native.routine import Pair, Rng, Routine, routine, uniform
+from pymc_mhext.stats import Kind
+from pymc_mhext.target import Slot
+
+
+def redraws(slot: Slot, categories: int) -> list[Move]:
+    """For each element, a uniform draw from its categories.
+
+    The current one is among them. Staying put is free, and always flipping would be periodic.
+    """
+    first = weighted_redraw(slot.start, 0, np.ones(categories))
+    return [replace(first, index=i, element=i) for i in range(slot.start, slot.span.stop)]
+
+
+def weighted_redraw(element: int, lowest: float, weights: Floats) -> Move:
+    """Draw one element afresh: ``lowest + i`` in proportion to ``weights[i]``."""
+    table = _Table(float(lowest), np.cumsum(weights), np.log(weights / weights.sum()))
+    move = Move(Routine(_redraw, table), Kind.ELEMENT, index=element, element=element)
+    move.min_step_size = move.max_step_size = 1.0  # It has no step size.
+    return move
+
+
+def transfers(slot: Slot, spread: Floats) -> list[Move]:
+    """For each element, a move of counts to or from another on its last axis, keeping their sum.
+
+    ``spread`` is each element's standard deviation. Partners are chosen in proportion to it.
+    """
+    moves = []
+    for row, scales in enumerate(np.ascontiguousarray(spread).reshape(-1, slot.shape[-1])):
+        first = slot.start + row * len(scales)
+        shared = Routine(_transfer, _Cells(first, scales, np.cumsum(scales)))
+        for i, scale in enumerate(scales):
+            move = Move(shared, Kind.TRANSFER, index=i, element=first + i)
+            move.min_step_size = SMALLEST_INTEGER_STEP / scale
+            move.max_step_size = LARGEST_INTEGER_STEP
+            moves.append(move)
+    return moves
+
+
+class _Table(NamedTuple):
+    lowest: float
+    cumulative: Floats
+    logqs: Floats
+
+
+class _Cells(NamedTuple):
+    first: int
+    scales: Floats
+    cumulative: Floats
+
+
+@routine
+def _redraw(x: Floats, y: Floats, context: int, rng: Rng, index: int, step_size: float) -> Pair:
+    lowest, cumulative, logqs = unpack(context, _Table)
+    old, new = int(x[index] - lowest), pick(cumulative, uniform(rng))
+    y[index] = lowest + new
+    return logqs[new], logqs[old] if 0 <= old < len(logqs) else -np.inf
+
+
+@routine
+def _transfer(x: Floats, y: Floats, context: int, rng: Rng, index: int, step_size: float) -> Pair:
+    first, scales, cumulative = unpack(context, _Cells)
+    partner = pick(cumulative, uniform(rng))
+    scale = max(SMALLEST_INTEGER_STEP, step_size * min(scales[index], scales[partner]))
+    amount = np.rint(scale * rng.standard_normal())
+    y[first + index] += amount
+    y[first + partner] -= amount
+    logq = math.log(scales[partner] / cumulative[-1]) + log_rounded_normal(amount, scale)
+    return logq, logq

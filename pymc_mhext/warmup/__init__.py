@@ -1,0 +1,1 @@
+"""What a step learns before its first kept draw."""
