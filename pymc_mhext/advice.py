@@ -1,14 +1,121 @@
-"""Reading a chain's statistics for the cause of poor mixing. Steps and reports both use it."""
+"""From a step's statistics to the cause of poor mixing, and its cure.
+
+A chain's closing warning and ``report`` both come from ``diagnose``, so they never disagree.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import stdtrit
 
-from pymc_mhext.arrays import Floats
+from pymc_mhext.arrays import Flags, Floats
 from pymc_mhext.moves.normal_walk import best_acceptance
-from pymc_mhext.stats import Weight
+from pymc_mhext.stats import Kind, Unsettled
+from pymc_mhext.weights import tails_too_light
 
-_FEWEST_WEIGHTS = 100
-_INFINITE_VARIANCE = 0.5  # The Pareto shape at which weights stop having a variance.
+HARDLY = 0.02  # A chain that accepts, or rejects, a smaller share is slow whatever its ESS.
+FEWEST_CANDIDATES = 100  # For an acceptance to mean something.
+# Outside the first range a walk loses about half of its efficiency, and outside the second, most.
+_GOOD_ACCEPTANCE = (0.15, 0.7)
+_BEARABLE_ACCEPTANCE = (0.08, 0.88)
+_SHORTEST_INTEGER_STEP = 2.0  # A narrower walk already proposes little but the nearest values.
+_LONG_STEP = 0.15  # Steps that are too short have smaller Hastings terms than this.
+
+TOGETHER = (
+    "Change it together with the variables that hold it in place, by a joint proposal or with "
+    "AdaptiveMH on all of them, or sum it out of the model."
+)
+_UNSETTLED = {
+    Unsettled.UNTUNED: "With tune=0 step {} learned nothing, so it mixes slowly. Raise tune.",
+    Unsettled.IMPROPER: (
+        "The posterior may be improper: step {} found that the density does not fall off in some "
+        "direction. Give the flat variables proper priors."
+    ),
+    Unsettled.TUNE_TOO_SHORT: "Tuning ended before step {} mixed well. Raise tune.",
+    Unsettled.CALLS_TOO_FEW: (
+        "max_tuning_calls ended tuning before step {} mixed well. Raise max_tuning_calls, or "
+        "leave it out."
+    ),
+    Unsettled.SEARCH_CUT_SHORT: (
+        "max_tuning_calls cut short the search of step {} for modes, so the draws may leave one "
+        "out, and R-hat would not show it. Raise max_tuning_calls, or leave it out."
+    ),
+    Unsettled.MODES_LEFT: (
+        "The search of step {} was still finding new modes when it ended, so the draws probably "
+        "leave some out. If they are copies of each other, keep one with an ordering or a sign "
+        "constraint. If not, narrow the priors to the region that matters."
+    ),
+}
+
+
+class Finding(NamedTuple):
+    """Something to tell the user. A problem fails the run, and a note does not."""
+
+    text: str
+    is_problem: bool = True
+
+
+class MoveTotals(NamedTuple):
+    """One row of a step's tallies, summed over draws. PyMC's steps count once a draw."""
+
+    kind: Kind | str  # PyMC's moves have names alone.
+    proposed: Floats  # By chain.
+    accepted: Floats
+    nans: int = 0
+    dimension: int = 1
+    width: float = np.nan
+
+
+METROPOLIS = "metropolis"  # The move of `pm.Metropolis`, a walk on one element at a time.
+
+
+@dataclass(frozen=True)
+class StepSummary:
+    """What one step did in some chains."""
+
+    name: str
+    moves: Sequence[MoveTotals]
+    chains: Sequence[object] = ()  # Their labels, which a chain does not know of itself.
+    weights: Floats | None = None  # Rows of `stats.Weight`, if the target was the same for all.
+    hastings: float = 0.0  # The mean size of the Hastings term.
+    has_integers: bool = False
+    certain: Flags | bool = False  # By chain: its variables need not move.
+    too_short: bool = False  # Whether there were too few transitions to judge by.
+    nan_example: str = ""
+    learns: bool = False
+    unsettled: Unsettled = Unsettled(0)  # noqa: RUF009 (It is immutable.)
+    modes: int = 0
+    missed_share: float = np.nan
+
+
+def acceptance(moves: Sequence[MoveTotals]) -> float:
+    """The share of all these moves' candidates that was accepted, or NaN if there were none."""
+    proposed = sum(move.proposed.sum() for move in moves)
+    return float(sum(move.accepted.sum() for move in moves) / proposed) if proposed else np.nan
+
+
+def diagnose(step: StepSummary, slow: bool) -> Iterator[Finding]:
+    """Causes and cures. If the chains were ``slow`` to mix, a mere inefficiency is a problem."""
+    yield from _nans(step)
+    yield from _warmup(step)
+    if step.unsettled or step.too_short:
+        return  # Its acceptance is then a symptom, or chance.
+    if np.all(step.certain) and not acceptance(step.moves) > 0:
+        return
+    yield from _never_moved(step)
+    kinds = Counter(move.kind for move in step.moves)
+    if step.learns:
+        yield from _learned(step, slow)
+    elif set(kinds) == {Kind.INDEPENDENCE}:
+        yield from _independence(step, slow)
+    else:
+        # Among several walks, some are meant to be short and some to be long shots.
+        for move in step.moves:
+            if kinds[move.kind] == 1 and move.proposed.sum() >= FEWEST_CANDIDATES:
+                yield from _step_size(step, move, slow)
 
 
 def width_factor(acceptance: float, dimension: int) -> float:
@@ -23,37 +130,121 @@ def width_factor(acceptance: float, dimension: int) -> float:
     )
 
 
-def pareto_shape(log_weights: Floats) -> float:
-    """The Pareto shape of the largest weights, or -inf if they are too few or too alike to fit."""
-    from arviz_stats.base import array_stats  # Most runs never need this slow import.
-
-    finite = np.sort(log_weights[np.isfinite(log_weights)])
-    if len(finite) < _FEWEST_WEIGHTS:
-        return -np.inf
-    tail = finite[-tail_length(len(finite)) :]
-    # Perfect and discrete proposals give ties, and bounded weights.
-    if len(np.unique(tail.round(9))) < len(tail) / 2 or tail[-1] - tail[0] < 0.1:
-        return -np.inf
-    with np.errstate(all="ignore"):
-        shape = float(array_stats.psislw(-finite)[1])  # It takes log likelihoods, and negates them.
-    return np.inf if np.isnan(shape) else shape
+def name_chains(labels: Sequence[object]) -> str:
+    """Such as "chains 0, 2"."""
+    return f"chain{'s' * (len(labels) > 1)} {', '.join(map(str, labels))}"
 
 
-def tails_too_light(weights: Floats) -> bool:
-    """Whether an independence proposal's weights grow without bound in its own tails.
-
-    ``weights`` has a row of ``stats.Weight`` for each draw. A proposal that is far too wide also
-    has a large Pareto shape, but its largest weights lie where it draws often.
-    """
-    weights = weights[np.isfinite(weights[:, Weight.LOG_LARGEST])]
-    log_weight, logq = weights[:, Weight.LOG_LARGEST], weights[:, Weight.LOGQ_OF_LARGEST]
-    if len(weights) < _FEWEST_WEIGHTS:
-        return False
-    heaviest = np.argsort(log_weight)[-10:]
-    in_the_tails = np.median(logq[heaviest]) < np.quantile(logq, 0.1)
-    return bool(in_the_tails and pareto_shape(log_weight) > _INFINITE_VARIANCE)
+def _nans(step: StepSummary) -> Iterator[Finding]:
+    if count := sum(move.nans for move in step.moves):
+        where = f", such as {step.nan_example}" if step.nan_example else f" of step {step.name}"
+        yield Finding(
+            f"The density was NaN at {count:,} candidates{where}. They were rejected, so the "
+            "posterior leaves that region out. Fix the likelihood there, or exclude the region in "
+            "the prior. With record=True, transitions() lists them under reason 'nan_density'."
+        )
 
 
-def tail_length(count: int) -> int:
-    """How many of so many weights ArviZ fits the Pareto shape to."""
-    return int(min(count / 5, 3 * np.sqrt(count)))
+def _warmup(step: StepSummary) -> Iterator[Finding]:
+    for flag in step.unsettled:
+        yield Finding(_UNSETTLED[flag].format(step.name))
+    if step.modes and np.isfinite(step.missed_share):
+        yield Finding(
+            f"The search of step {step.name} found {step.modes:,} mode{'s' * (step.modes > 1)}. It "
+            f"could have missed one whose basin holds under {_rough(100 * step.missed_share)}% of "
+            "the prior.",
+            is_problem=False,
+        )
+
+
+def _never_moved(step: StepSummary) -> Iterator[Finding]:
+    accepted = np.sum([move.accepted for move in step.moves], axis=0)
+    stuck = (accepted == 0) & ~np.asarray(step.certain)
+    if not stuck.any():
+        return
+    where = f" in {name_chains(np.asarray(step.chains)[stuck].tolist())}" if step.chains else ""
+    if any(move.proposed[stuck].any() for move in step.moves):
+        cause = "it rejected every candidate. Check the start and the proposal"
+    else:
+        cause = "every candidate equalled the current state. Check the proposal"
+    yield Finding(f"Step {step.name} never moved{where}: {cause}.")
+
+
+def _learned(step: StepSummary, slow: bool) -> Iterator[Finding]:
+    if slow:
+        rate = acceptance(step.moves)
+        opening = f"{_opening(step, rate)}." if rate < HARDLY else f"Step {step.name} is slow."
+        yield Finding(
+            f"{opening} It learns its proposals while tuning, so a larger tune gives it a better "
+            "fit. A larger steps_per_draw gives more effective draws.",
+            is_problem=rate < HARDLY and not step.has_integers,  # They may be nearly certain.
+        )
+
+
+def _independence(step: StepSummary, slow: bool) -> Iterator[Finding]:
+    rate = acceptance(step.moves)
+    if step.weights is not None and len(step.moves) == 1 and tails_too_light(step.weights):
+        yield Finding(
+            f"{_opening(step, rate)}. Its proposal is too light where it is unlike the posterior: "
+            "its tails are lighter, so the chain seldom reaches them and then sticks there. Centre "
+            "it on the posterior and widen it, or use a Student t."
+        )
+    elif rate < _BEARABLE_ACCEPTANCE[0]:
+        yield Finding(
+            f"{_opening(step, rate)}. Its proposal is unlike the posterior: too wide, or off "
+            "centre. Fit one to a pilot run with IndependentMH(proposal=idata), or use AdaptiveMH.",
+            is_problem=slow,
+        )
+
+
+def _step_size(step: StepSummary, move: MoveTotals, slow: bool) -> Iterator[Finding]:
+    rate, known = acceptance([move]), bool(np.isfinite(move.width))
+    # Only a normal walk of a known width can be judged by its acceptance alone.
+    judged = move.kind == Kind.WALK and known
+    if _GOOD_ACCEPTANCE[0] <= rate <= _GOOD_ACCEPTANCE[1] or not (slow or judged):
+        return
+    too_large = rate < _GOOD_ACCEPTANCE[0]
+    if not _has_length(step, move, too_large):
+        if too_large and step.has_integers and not np.all(step.certain):
+            yield Finding(
+                f"{_opening(step, rate)} to change an integer. That is no fault if the integer is "
+                f"nearly certain, and shorter steps cannot help if it is stuck. {TOGETHER}",
+                is_problem=False,
+            )
+        return
+    factor = width_factor(rate, move.dimension)
+    if move.kind == METROPOLIS:
+        cure = f"Tune it for longer, or multiply its scaling by about {_rough(factor)}."
+    elif known:
+        factor = factor if judged else max(factor, 1 / move.width)
+        cure = f"Multiply its width by about {_rough(factor)}, from {move.width:.3g} to "
+        cure += f"{_rough(move.width * factor)}, or pass adapt=True."
+    else:
+        cure = f"Propose {'smaller' if too_large else 'larger'} steps, about {_rough(factor)} "
+        cure += "times as long, or if they are learned, raise tune."
+    yield Finding(
+        f"{_opening(step, rate)}, and about {best_acceptance(move.dimension):.0%} is best. Its "
+        f"steps are too {'large' if too_large else 'small'}. {cure}",
+        is_problem=slow or not _BEARABLE_ACCEPTANCE[0] <= rate <= _BEARABLE_ACCEPTANCE[1],
+    )
+
+
+def _has_length(step: StepSummary, move: MoveTotals, too_large: bool) -> bool:
+    """Whether the move has a length to correct. A flip, a swap or a Gibbs draw has none."""
+    if move.kind == Kind.ELEMENT:
+        return move.width > (_SHORTEST_INTEGER_STEP if too_large else 0)
+    if move.kind == Kind.WALK and not np.isfinite(move.width):
+        # A sweep walks on the continuous elements alone, but a user's walk takes the integers too.
+        on_integers = step.has_integers and len(step.moves) == 1
+        return not on_integers and (too_large or step.hastings < _LONG_STEP)
+    return move.kind in (Kind.WALK, METROPOLIS)
+
+
+def _opening(step: StepSummary, rate: float) -> str:
+    if HARDLY <= rate <= 1 - HARDLY or (rate > 0.5 and step.weights is not None):
+        return f"Step {step.name} accepted {rate:.1%} of its candidates"
+    return f"Step {step.name} hardly moved: it accepted {rate:.2%} of its candidates"
+
+
+def _rough(number: float) -> str:
+    return f"{float(f'{number:.2g}'):g}"

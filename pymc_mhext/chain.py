@@ -104,10 +104,10 @@ class Chain:
         return np.where(np.isfinite(logps), logps, -np.inf)
 
     def complete(self, points: Floats) -> Floats:
-        """Append the other variables' present values to each row of the step's own."""
+        """Append the other variables' present values to each row that lacks them."""
         states = np.empty((len(points), len(self.current)))
         states[:] = self.current
-        states[:, : self.layout.size] = points
+        states[:, : points.shape[1]] = points
         return states
 
     def set_position(self, values: Floats) -> None:

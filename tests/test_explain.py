@@ -76,7 +76,8 @@ def test_draws_are_found_by_label():
     thinned = gamma_run().sel(draw=slice(50, None, 10))
     assert mh.explain(thinned, 1, 70) == mh.explain(gamma_run(), 1, 70)
     with pytest.raises(ValueError, match=r"draw=0 is out of range.*50, 60, 70, \.\.\., 1990"):
-        mh.explain(thinned)
+        mh.explain(thinned, draw=0)
+    assert mh.explain(thinned) == mh.explain(thinned, 0, 50)
     with pytest.raises(ValueError, match="chain=2 is out of range"):
         mh.explain(thinned, chain=2)
     with pytest.raises(TypeError, match="draw must be an integer"):

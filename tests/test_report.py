@@ -5,13 +5,16 @@ import models
 import numpy as np
 import pymc as pm
 import pytest
+from arviz_base import rc_context
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reader_runs import draws_only, gamma_run, sample, two_step_run
 from scipy import signal
 
 import pymc_mhext as mh
-from pymc_mhext.advice import pareto_shape, width_factor
+from pymc_mhext.advice import MoveTotals, StepSummary, diagnose, width_factor
+from pymc_mhext.stats import Kind, Unsettled
+from pymc_mhext.weights import pareto_shape
 
 
 def problems(idata):
@@ -134,3 +137,42 @@ def test_the_pareto_shape_is_that_of_the_largest_weights(shape):
     log_weights = shape * np.random.default_rng(0).exponential(size=100_000)
     assert pareto_shape(log_weights) == pytest.approx(shape, abs=5 * (1 + shape) / np.sqrt(948))
     assert pareto_shape(np.zeros(1000)) == -np.inf
+
+
+def test_the_verdict_rests_on_arvizs_ess_and_r_hat():
+    x = signal.lfilter([1], [1, -0.8], noise(4, 400), axis=1)
+    verdict = mh.report(draws_only(x=x, flag=x > 0.5, count=x.round().astype(int)))
+    columns = ["mean", "sd", "ess_bulk", "r_hat"]
+    np.testing.assert_allclose(verdict._mixing.table[columns], verdict.summary[columns])
+    np.testing.assert_allclose(verdict._mixing.ess, verdict.summary.filter(like="ess").min(axis=1))
+
+
+def test_labels_that_begin_at_one():
+    with rc_context({"data.index_origin": 1}), models.gamma():
+        idata = sample(mh.RandomWalkMH(scale=0.6, record=True), 2000)
+        assert mh.report(idata).ok
+        assert mh.explain(idata).startswith("Chain 1, draw 1")
+
+
+def test_the_evidence_of_a_posterior_alone_names_what_is_missing():
+    with pytest.raises(ValueError, match="Pass the whole result"):
+        mh.log_evidence(gamma_run().posterior)
+
+
+def test_a_gibbs_step_is_not_told_to_lengthen_its_steps():
+    walk = MoveTotals(Kind.WALK, np.array([1000.0]), np.array([1000.0]))
+    [short] = diagnose(StepSummary("s", [walk], hastings=0.01), slow=True)
+    assert "too small" in short.text
+    assert not list(diagnose(StepSummary("s", [walk], hastings=0.8), slow=True))
+
+
+@pytest.mark.parametrize("flag", Unsettled)
+def test_all_that_a_warm_up_leaves_unsettled_is_a_problem(flag):
+    step = StepSummary("s", [], learns=True, unsettled=flag, modes=2, missed_share=0.004)
+    problem, note = diagnose(step, slow=False)
+    assert problem.is_problem
+    capped = flag in Unsettled.CALLS_TOO_FEW | Unsettled.SEARCH_CUT_SHORT
+    assert ("max_tuning_calls" in problem.text) == capped
+    assert not note.is_problem
+    assert "2 modes" in note.text
+    assert "0.4%" in note.text

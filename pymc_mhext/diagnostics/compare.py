@@ -12,9 +12,10 @@ import pymc as pm
 import xarray as xr
 from scipy.special import ndtri
 
-from pymc_mhext.diagnostics.acceptance import acceptance, move_totals
-from pymc_mhext.diagnostics.convergence import Mixing, summarise
+from pymc_mhext.advice import acceptance
+from pymc_mhext.diagnostics.convergence import is_constant, summarise
 from pymc_mhext.diagnostics.runs import find_group, read_posterior
+from pymc_mhext.diagnostics.steps import summarise_steps
 from pymc_mhext.steps.base import MetropolisHastings
 from pymc_mhext.steps.random_walk import RandomWalkMH
 
@@ -129,16 +130,16 @@ def _sample(step: Any, options: dict[str, Any]) -> tuple[xr.DataTree, float]:
 
 
 def _row(idata: xr.DataTree, summary: pd.DataFrame, seconds: float) -> dict[str, float]:
-    posterior = read_posterior(idata)
-    mixing = Mixing.of(summary, posterior.sizes["chain"])
-    ess = 0.0 if mixing.ess.empty else summary["ess_bulk"][mixing.ess.index].min()
+    varying = summary[~is_constant(summary["sd"], summary["mean"])]
+    ess = varying["ess_bulk"].min() if len(varying) else 0.0
+    steps = summarise_steps(find_group(idata, "sample_stats"))
     return {
         **summary["mean"].add_prefix("mean_"),
         **summary["mcse_mean"].add_prefix("mcse_"),
-        "acceptance": acceptance(move_totals(find_group(idata, "sample_stats"))),
+        "acceptance": acceptance([move for step in steps for move in step.moves]),
         "ess": ess,
         "ess_per_second": ess / seconds,
-        "r_hat": mixing.r_hat.max(),
+        "r_hat": varying["r_hat"].max(),
         "seconds": seconds,
     }
 

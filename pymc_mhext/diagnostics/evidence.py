@@ -8,11 +8,11 @@ import xarray as xr
 from scipy.special import chdtri
 
 from pymc_mhext import stats
-from pymc_mhext.advice import pareto_shape, tail_length, tails_too_light
 from pymc_mhext.arrays import Floats
 from pymc_mhext.diagnostics.convergence import largest_r_hat
 from pymc_mhext.diagnostics.runs import StepLog, find_group, find_steps, read_posterior
 from pymc_mhext.stats import Evidence, Tally, Weight
+from pymc_mhext.weights import pareto_shape, tail_length, tails_too_light
 
 _FEWEST_EFFECTIVE = 100
 _HEAVY_TAIL = 0.7  # The Pareto shape beyond which a mean converges too slowly to trust.
@@ -84,7 +84,13 @@ def log_evidence(idata: xr.DataTree) -> LogEvidence:
     True
     """
     posterior = read_posterior(idata)
-    steps = _usable_steps(find_steps(find_group(idata, "sample_stats")))
+    statistics = find_group(idata, "sample_stats")
+    if statistics is None and "posterior" not in idata.children:
+        raise _refusal(
+            "it comes from sample_stats, and this is the posterior alone. Pass the whole result "
+            "of pm.sample."
+        )
+    steps = _usable_steps(find_steps(statistics))
     weights = np.concatenate([step.read(stats.WEIGHTS) for step in steps], axis=1)
     pooled = weights.reshape(-1, len(Weight))
     learned = any(len(step.kinds) > 1 for step in steps)  # A learned proposal has heavy tails.

@@ -55,7 +55,7 @@ class Explanation(str):
 
 
 def explain(
-    idata: xr.DataTree, chain: int = 0, draw: int = 0, *, tuning: bool = False
+    idata: xr.DataTree, chain: int | None = None, draw: int | None = None, *, tuning: bool = False
 ) -> Explanation:
     """Work through the transitions of one draw, in words and numbers.
 
@@ -63,8 +63,9 @@ def explain(
     ----------
     idata : DataTree
         The result of ``pm.sample``, with a step that was given ``record=True``.
-    chain, draw : int, default 0
+    chain, draw : int, optional
         Their labels, as in ``idata.sel`` and ``transitions``. Slicing a run does not change them.
+        The first of each by default.
     tuning : bool, default False
         Explain a tuning draw, which needs ``pm.sample(discard_tuned_samples=False)``.
 
@@ -88,6 +89,7 @@ def explain(
     )
     steps = [replace(step, statistics=chosen) for step in steps]
     rows = tabulate(steps, find_group(idata, "posterior")).to_dict("records")
+    chain, draw = chosen["chain"].item(), chosen["draw"].item()
     place = f"Chain {chain}, {'tuning ' if tuning else ''}draw {draw}"
     if not rows:
         idle = "The step made no transition in this draw: it was searching, or had finished tuning."
@@ -102,8 +104,10 @@ def explain(
     return Explanation.of(workings)
 
 
-def find_label(group: xr.Dataset, dim: str, label: int) -> int:
-    """The position of a chain or a draw, given its label."""
+def find_label(group: xr.Dataset, dim: str, label: int | None) -> int:
+    """The position of a chain or a draw, given its label. With none, the first."""
+    if label is None:
+        return 0
     try:
         operator.index(label)
     except TypeError:

@@ -4,16 +4,17 @@ import html
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
-import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_mhext.diagnostics.acceptance import acceptance_table, move_totals
-from pymc_mhext.diagnostics.causes import Finding, find_causes
-from pymc_mhext.diagnostics.convergence import R_HAT_LIMIT, Mixing, summarise
+from pymc_mhext.advice import diagnose
+from pymc_mhext.diagnostics.convergence import Mixing, summarise
 from pymc_mhext.diagnostics.runs import find_group, read_posterior
 from pymc_mhext.diagnostics.selection import VarNames, select
+from pymc_mhext.diagnostics.steps import acceptance_table, summarise_steps
+from pymc_mhext.diagnostics.symptoms import LARGE, find_symptoms, format_r_hat
 
 _WIDTH = 88
 _MOST_ROWS = 20
@@ -23,7 +24,7 @@ _FORMATS = {
     "mcse_mean": "{:.2g}".format,
     "ess_bulk": "{:.0f}".format,
     "ess_tail": "{:.0f}".format,
-    "r_hat": "{:.3f}".format,
+    "r_hat": format_r_hat,
 }
 
 
@@ -45,8 +46,14 @@ class Report:
 
     problems: list[str]
     notes: list[str]
-    summary: pd.DataFrame
     acceptance: pd.DataFrame
+    _posterior: xr.Dataset
+    _mixing: Mixing
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        """It takes seconds on hundreds of elements, and the verdict needs only part of it."""
+        return summarise(self._posterior)
 
     @property
     def ok(self) -> bool:
@@ -64,7 +71,10 @@ class Report:
     def _repr_html_(self) -> str:
         remarks = "".join(f"<li>{html.escape(remark)}</li>" for remark in self._remarks())
         tables = "".join(table.to_html(max_rows=_MOST_ROWS) for table in self._tables())
-        return f"<div><p><b>{self._headline()}</b></p><ul>{remarks}</ul>{tables}</div>"
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{self._headline()}</b></p>'
+            f"<ul>{remarks}</ul>{tables}</div>"
+        )
 
     def _headline(self) -> str:
         if self.ok:
@@ -75,9 +85,46 @@ class Report:
         return [*self.problems, *(f"Note: {note}" for note in self.notes)]
 
     def _tables(self) -> Iterator[pd.DataFrame]:
-        yield pd.DataFrame({name: self.summary[name].map(form) for name, form in _FORMATS.items()})
+        table = self._mixing.table
+        large = table.groupby("variable")["mean"].transform("size") > LARGE
+        if not large.all():
+            yield self._parameters(table[~large])
+        if large.any():
+            arrays = table[large].groupby("variable", sort=False)
+            yield pd.DataFrame({name: _array(rows) for name, rows in arrays}).T
         if len(self.acceptance):
             yield self.acceptance.round(4)
+
+    def _parameters(self, rows: pd.DataFrame) -> pd.DataFrame:
+        from arviz_stats.base import array_stats
+
+        errors = []
+        for name, own in rows.groupby("variable", sort=False):
+            draws = self._posterior[name].to_numpy().astype(float)
+            by_element = draws.reshape(*draws.shape[:2], -1).transpose(2, 0, 1)
+            moving = own["ess_bulk"].notna()
+            errors += [
+                float(array_stats.mcse(x)) if moves else None
+                for x, moves in zip(by_element, moving, strict=True)
+            ]
+        rows = rows.assign(mcse_mean=errors)
+        columns = {key: rows[key].map(form, na_action="ignore") for key, form in _FORMATS.items()}
+        return pd.DataFrame(columns).fillna("-")
+
+
+def _array(rows: pd.DataFrame) -> dict[str, str]:
+    """One line on a large array. Its nearly certain elements have no ESS or R-hat worth showing."""
+    settled = rows["constant"] | (rows["importance"] < 1)
+    judged = rows[~settled & ~rows["frozen"]]
+    ess, r_hat = judged[["ess_bulk", "ess_tail"]].min(axis=None), judged["r_hat"].max()
+    return {
+        "elements": f"{len(rows):,}",
+        "near_constant": f"{settled.sum():,}",
+        "stuck_apart": f"{rows['frozen'].sum():,}",
+        "means": f"{rows['mean'].min():.3g} to {rows['mean'].max():.3g}",
+        "lowest_ess": f"{ess:.0f}" if ess > 0 else "-",
+        "highest_r_hat": format_r_hat(r_hat) if r_hat > 0 else "-",
+    }
 
 
 def report(idata: xr.DataTree, var_names: VarNames = None) -> Report:
@@ -110,70 +157,16 @@ def report(idata: xr.DataTree, var_names: VarNames = None) -> Report:
     """
     posterior = select(read_posterior(idata), var_names)
     statistics = find_group(idata, "sample_stats")
-    summary, totals = summarise(posterior), move_totals(statistics)
-    mixing = Mixing.of(summary, posterior.sizes["chain"])
-    slow = len(mixing.too_few) > 0 or mixing.ess.empty
-    findings = [
-        *find_causes(statistics, totals, slow),
-        *_unusable_draws(summary, mixing),
-        *_disagreement(mixing),
-        *_too_few_draws(mixing),
-    ]
+    if statistics is not None:  # The posterior alone may have been sliced.
+        statistics = statistics.sel(chain=posterior["chain"])
+    steps, mixing = summarise_steps(statistics), Mixing.of(posterior)
+    slow = len(mixing.too_few) > 0 or mixing.table["frozen"].any() or mixing.moving.empty
+    findings = [finding for step in steps for finding in diagnose(step, slow)]
+    findings += find_symptoms(posterior, statistics, mixing)
     return Report(
-        problems=[finding.text for finding in findings if finding.is_problem],
-        notes=[finding.text for finding in findings if not finding.is_problem],
-        summary=summary,
-        acceptance=acceptance_table(totals),
+        [finding.text for finding in findings if finding.is_problem],
+        [finding.text for finding in findings if not finding.is_problem],
+        acceptance_table(steps),
+        posterior,
+        mixing,
     )
-
-
-def _unusable_draws(summary: pd.DataFrame, mixing: Mixing) -> Iterator[Finding]:
-    finite = np.isfinite(summary["mean"])
-    if not finite.all():
-        yield Finding(
-            f"Some draws of {_list(summary.index[~finite])} are NaN or infinite. Check how they "
-            "are computed, and that the posterior is proper."
-        )
-    constant = summary.index[finite].difference(mixing.ess.index, sort=False)
-    if len(constant):
-        # Beside variables that move, it is most likely fixed by design, like a matrix's diagonal.
-        yield Finding(
-            f"Every draw of {_list(constant)} is the same, so R-hat and ESS say nothing there.",
-            is_problem=mixing.ess.empty,
-        )
-
-
-def _disagreement(mixing: Mixing) -> Iterator[Finding]:
-    if mixing.chains == 1:
-        yield Finding(
-            "A single chain cannot show that it has converged: R-hat needs others to compare it "
-            "with. Sample with chains=4."
-        )
-    elif len(r_hat := mixing.disagreeing):
-        yield Finding(
-            f"The chains disagree about {_list(r_hat.index)}: R-hat reaches {r_hat.iloc[0]:.3f}, "
-            f"and should be under {R_HAT_LIMIT}. Run them for longer. If plot_diagnostics shows "
-            "them settled in different places, the posterior has several modes: "
-            "AdaptiveMH(start=idata) moves between those that were found."
-        )
-    elif mixing.r_hat.max() > R_HAT_LIMIT:
-        yield Finding(
-            f"R-hat reaches {mixing.r_hat.max():.3f}. That is over {R_HAT_LIMIT}, but no more than "
-            "chance gives with this many effective draws. A longer run would settle it.",
-            is_problem=False,
-        )
-
-
-def _too_few_draws(mixing: Mixing) -> Iterator[Finding]:
-    if len(ess := mixing.too_few):
-        times = np.ceil(1.2 * mixing.ess_needed / max(ess.iloc[0], 1))
-        yield Finding(
-            f"Too few effective draws of {_list(ess.index)}: the ESS is as low as "
-            f"{ess.iloc[0]:.0f}, and {mixing.ess_needed} are needed. Improve the proposal, or "
-            f"multiply draws or steps_per_draw by at least {times:.0f}."
-        )
-
-
-def _list(labels: pd.Index) -> str:
-    shown = ", ".join(map(str, labels[:3]))
-    return f"{shown} and {len(labels) - 3} more" if len(labels) > 3 else shown

@@ -26,6 +26,8 @@ def find_group(idata: xr.DataTree, name: str) -> xr.Dataset | None:
         group = idata.to_dataset()  # The posterior alone, as `az.thin` returns it.
     else:
         return None
+    if name.endswith("sample_stats") and not group.data_vars:
+        return None  # PyMC's Gibbs steps keep no statistics.
     # Selecting one chain or one draw leaves its label, but takes the dimension away.
     group = group.expand_dims([dim for dim in SAMPLE_DIMS if dim not in group.dims])
     return group.transpose(*SAMPLE_DIMS, ...)
@@ -79,6 +81,16 @@ class StepLog:
         """The kind of move in each row of the step's tallies."""
         codes = self.statistics[self.keys[stats.MOVES]][0, 0, :, Tally.KIND].to_numpy()
         return [Kind(int(code)) for code in codes]
+
+    @property
+    def certain(self) -> dict[str, np.ndarray]:
+        """For each integer variable of the step, by chain, whether it was found to be certain."""
+        prefix = f"{stats.CERTAIN}_"
+        return {
+            key.removeprefix(prefix): self.read(key).any(axis=1)
+            for key in self.keys
+            if key.startswith(prefix)
+        }
 
     @property
     def variables(self) -> list[str]:

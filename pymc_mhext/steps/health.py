@@ -1,111 +1,159 @@
-"""What a chain tells its user: what tuning chose, and at the end, what went wrong."""
+"""Watching one chain's draws, to tell its user what tuning chose and what went wrong."""
 
 from collections.abc import Iterator
-from weakref import WeakKeyDictionary
+from typing import Any
 
 import numpy as np
 
-from pymc_mhext.advice import tails_too_light, width_factor
+from pymc_mhext import stats
+from pymc_mhext.advice import (
+    FEWEST_CANDIDATES,
+    HARDLY,
+    MoveTotals,
+    StepSummary,
+    acceptance,
+    diagnose,
+)
 from pymc_mhext.arrays import Floats
-from pymc_mhext.chain import Chain
+from pymc_mhext.chain import Block, Chain
 from pymc_mhext.kernel.state import Counter
-from pymc_mhext.stats import Kind
-from pymc_mhext.target.propriety import IMPROPER, has_run_away
-from pymc_mhext.warmup.windows import WarmupResult
+from pymc_mhext.stats import Kind, Unsettled, stat_name
+from pymc_mhext.steps.certainty import is_certain
+from pymc_mhext.target.propriety import has_run_away
+from pymc_mhext.warmup.windows import History, WarmupResult, Window
 
-_FEWEST_PROPOSALS = 100
-_HARDLY = 0.02
+_WEIGHTS_KEPT = 200_000  # Enough to judge a proposal's tails.
 _MANY_STEPS = 8
-_tuned_states: WeakKeyDictionary[Chain, Floats] = WeakKeyDictionary()
+_STILL_DRAWS = 64  # An integer that holds still for so long is tested for certainty,
+_SNAPSHOTS = 32  # with the states of this many further draws.
+_TEST_DRAWS = 1000  # The test may cost as many calls of Python code as these draws would,
+_TEST_CALLS = 50_000  # or this many of compiled code.
 
 
-def summarise_tuning(chain: Chain, tuning: WarmupResult) -> str:
-    """The line that lets a user budget likelihood calls. Empty if nothing was chosen."""
-    _tuned_states[chain] = chain.current.copy()
-    if not tuning.choices:
-        return ""
-    return (
-        f"Tuning made {chain.calls:,} likelihood calls and chose {tuning.choices}. Each draw now "
-        f"makes {tuning.steps} transition(s), each of at most one call."
-    )
+class Health:
+    """The health of one chain. ``statistics`` holds those that are the same from draw to draw."""
 
+    def __init__(self, chain: Chain, name: str) -> None:
+        self._chain, self._name = chain, name
+        self._integers = {
+            stat_name(name, stats.CERTAIN, slot.name): slot
+            for slot in chain.layout.slots
+            if slot.integer
+        }
+        self.statistics: dict[str, Any] = dict.fromkeys(self._integers, False)
+        self._tuning: WarmupResult | None = None
+        self._weights: list[Floats] = []
+        self._weights_wanted = _WEIGHTS_KEPT if chain.tallies[0].kind == Kind.INDEPENDENCE else 0
+        self._hastings: list[float] = []
+        self._transitions = 0
 
-def summarise_chain(
-    chain: Chain, tuning: WarmupResult | None, weights: list[Floats]
-) -> tuple[str, str]:
-    """One message for the whole chain, and its log level. Empty if there is nothing to say."""
-    chain.update_moves()
-    problems = list(dict.fromkeys(_problems(chain, tuning, weights)))
-    notes = []
-    if chain.ledger is not None and chain.ledger.stored:
-        notes.append(
-            f"The checkpoint held {chain.ledger.stored:,} likelihood values for this chain, and "
-            f"{chain.ledger.computed:,} more were computed."
-        )
-    return " ".join([*problems, *notes]), "warn" if problems else "info"
-
-
-def _problems(chain: Chain, tuning: WarmupResult | None, weights: list[Floats]) -> Iterator[str]:
-    layout = chain.layout
-    if nans := chain.counters[Counter.NANS]:
-        yield (
-            f"The log density was NaN at {nans:,} candidates, such as "
-            f"{layout.describe(chain.nan_example)}. They were rejected, as if their density were "
-            "zero. If it is not, fix the likelihood there."
-        )
-    if tuning is not None and tuning.doubt:
-        yield tuning.doubt
-    learned = tuning is not None and bool(tuning.choices)
-    if not learned and has_run_away(layout, chain.current):
-        yield IMPROPER
-    elif tuning is not None and not tuning.doubt and (slow := _poor_acceptance(chain, learned)):
-        yield slow
-    elif weights and len(chain.moves) == 1 and tails_too_light(np.concatenate(weights)):
-        yield (
-            "The proposal's tails are lighter than the posterior's, so the chain seldom reaches "
-            "them and then sticks there. Use a wider proposal, or a heavier-tailed one such as a "
-            "Student-t."
-        )
-
-
-def _poor_acceptance(chain: Chain, learned: bool) -> str:
-    if not any(move.proposed for move in chain.moves):
-        stuck = chain.counters[Counter.TIME] > _FEWEST_PROPOSALS
-        return "The chain never moved: every candidate equalled the current state." * bool(stuck)
-    # Integers that move well must not hide continuous variables that do not.
-    walks = [move for move in chain.moves if move.kind == Kind.WALK]
-    swept = all(move.kind in (Kind.WALK, Kind.ELEMENT, Kind.TRANSFER) for move in chain.moves)
-    moves = walks if walks and swept else chain.moves
-    proposed = sum(move.proposed for move in moves)
-    if proposed < _FEWEST_PROPOSALS:
-        return ""
-    acceptance = sum(move.accepted for move in moves) / proposed
-    if _HARDLY <= acceptance <= 1 - _HARDLY:
-        return ""
-    opening = f"The chain hardly moved: it accepted {acceptance:.2%} of its candidates."
-    kinds = {move.kind for move in moves}
-    row = next(row for row in chain.tallies if row.kind in kinds)
-    if kinds == {Kind.WALK} and np.isfinite(row.width):
+    def end_tuning(self, tuning: WarmupResult) -> str:
+        """The line that lets a user budget likelihood calls. Empty if nothing was chosen."""
+        self._tuning, self._tuned_state = tuning, self._chain.current.copy()
+        if not tuning.choices:
+            return ""
         return (
-            f"{opening} Its steps are too {'large' if acceptance < 0.5 else 'small'}: multiply the "
-            f"scale by about {width_factor(acceptance, row.dimension):.2g}, or pass adapt=True."
+            f"{self._name}: WarmupResult made {self._chain.calls:,} likelihood calls and chose "
+            f"{tuning.choices}. Each draw now makes {tuning.steps} transition(s), each of at most "
+            "one call."
         )
-    if acceptance > 0.5:
+
+    def windows(self, draws: int, steps: int) -> Iterator[Window]:
+        """The kept draws. After the first few, any integer that has not moved is tested."""
+        self._transitions += draws * steps
+        if self._integers and draws > _STILL_DRAWS + _SNAPSHOTS:
+            yield Window(_STILL_DRAWS, steps, history := History())
+            draws -= _STILL_DRAWS
+            moved = np.ptp(history.states, axis=0) > 0
+            if not all(moved[slot.span].any() for slot in self._integers.values()):
+                states = []
+                for _ in range(_SNAPSHOTS):
+                    yield Window(1, steps)
+                    states.append(self._chain.current.copy())  # With other steps' variables.
+                draws -= _SNAPSHOTS
+                self._test_certainty(np.array(states), moved, steps)
+        yield Window(draws, steps)
+
+    def observe(self, block: Block, whole_model: bool) -> None:
+        """Take note of some draws. Weights mean nothing while other steps change the target."""
+        if self._tuning is None:
+            return
+        self._hastings += block.scalars[:10, 1].tolist()
+        if whole_model and self._weights_wanted > 0:
+            self._weights.append(block.weights.copy())
+            self._weights_wanted -= len(block.weights)
+
+    def closing_message(self) -> tuple[str, str]:
+        """One message for the whole chain, and its log level. Empty if there is nothing to say."""
+        chain, step = self._chain, self._summary()
+        findings = diagnose(step, self._is_slow(step))
+        problems = [finding.text for finding in findings if finding.is_problem]
+        if self._tuning is not None and self._tuning.doubt:
+            problems.append(self._tuning.doubt)
+        notes = []
+        if chain.ledger is not None and chain.ledger.stored:
+            notes.append(
+                f"{self._name}: The checkpoint held {chain.ledger.stored:,} likelihood values for "
+                f"this chain, and {chain.ledger.computed:,} more were computed."
+            )
+        return " ".join([*problems, *notes]), "warn" if problems else "info"
+
+    def _test_certainty(self, states: Floats, moved: np.ndarray, steps: int) -> None:
+        chain, layout = self._chain, self._chain.layout
+        moved = moved | (np.ptp(states[:, : layout.size], axis=0) > 0)
+        still = {key: s for key, s in self._integers.items() if not moved[s.span].any()}
+        if not still or not (layout.integers.all() or moved[~layout.integers].any()):
+            return  # If the continuous variables are stuck too, the states show nothing.
+        others = layout.value_slots[len(layout.slots) :]
+        integers = np.concatenate([layout.integers, *(np.full(s.size, s.integer) for s in others)])
+        budget = _TEST_DRAWS * steps if chain.target.calls_python else _TEST_CALLS
+        for key, slot in still.items():
+            frozen = np.zeros(len(integers), dtype=bool)
+            frozen[slot.span] = True
+            certain = is_certain(chain.logps, states, frozen, integers, chain.rng, budget)
+            self.statistics[key] = certain
+
+    def _summary(self) -> StepSummary:
+        chain, tuning = self._chain, self._tuning
+        chain.update_moves()
+        moves: list[MoveTotals] = []
+        for row in chain.tallies:
+            own = [move for move in chain.moves if move.kind == row.kind]
+            proposed, accepted = sum(m.proposed for m in own), sum(m.accepted for m in own)
+            nans = 0 if moves else int(chain.counters[Counter.NANS])  # They are counted together.
+            totals = (np.array([proposed]), np.array([accepted]))
+            moves.append(MoveTotals(row.kind, *totals, nans, row.dimension, row.width))
+        learns = tuning is not None and bool(tuning.choices)
+        ran_away = not learns and has_run_away(chain.layout, chain.current)
+        hastings = [abs(term) for term in self._hastings if np.isfinite(term)]
+        return StepSummary(
+            self._name,
+            moves,
+            weights=np.concatenate(self._weights) if self._weights else None,
+            hastings=sum(hastings) / max(len(hastings), 1),
+            has_integers=bool(self._integers),
+            certain=bool(self._integers) and all(self.statistics[key] for key in self._integers),
+            nan_example=chain.layout.describe(chain.nan_example) if moves[0].nans else "",
+            learns=learns,
+            unsettled=Unsettled.IMPROPER if ran_away else Unsettled(0),
+            too_short=self._transitions < FEWEST_CANDIDATES,
+        )
+
+    def _is_slow(self, step: StepSummary) -> bool:
+        """A chain has no ESS to go by, so only an extreme acceptance shows that it is slow."""
+        # Integers that move well must not hide continuous variables that do not.
+        walks = [move for move in step.moves if move.kind == Kind.WALK and not step.learns]
+        moves = walks or step.moves
+        if sum(move.proposed.sum() for move in moves) < FEWEST_CANDIDATES:
+            return False
         # A good independence or autoregressive proposal accepts nearly everything too.
-        return f"{opening} Propose larger steps." * (kinds == {Kind.WALK} and _diffused(chain))
-    if kinds == {Kind.INDEPENDENCE}:
-        return (
-            f"{opening} The proposal is unlike the posterior: centre it there and make it a "
-            "little wider in every direction, or use AdaptiveMH."
-        )
-    if learned:
-        return f"{opening} Unless its integers are nearly certain, raise tune or reparametrise."
-    return f"{opening} Propose smaller steps, or raise tune."
+        rate = acceptance(moves)
+        return rate < HARDLY or (rate > 1 - HARDLY and bool(walks) and self._diffused())
 
-
-def _diffused(chain: Chain) -> bool:
-    """Whether the chain ended many typical steps away from where tuning left it."""
-    size, accepted = chain.layout.size, sum(move.accepted for move in chain.moves)
-    journey = (chain.current[:size] - _tuned_states[chain][:size]) * chain.inverse_scale[:size]
-    step = sum(move.squared_jump for move in chain.moves) / accepted
-    return bool(journey @ journey > _MANY_STEPS**2 * step)
+    def _diffused(self) -> bool:
+        """Whether the chain ended many typical steps away from where tuning left it."""
+        chain = self._chain
+        size, accepted = chain.layout.size, sum(move.accepted for move in chain.moves)
+        journey = (chain.current[:size] - self._tuned_state[:size]) * chain.inverse_scale[:size]
+        step = sum(move.squared_jump for move in chain.moves) / accepted
+        return bool(journey @ journey > _MANY_STEPS**2 * step)

@@ -43,8 +43,9 @@ class Output:
             for side in (stats.CURRENT, stats.CANDIDATE):
                 for slot in layout.natural_slots:
                     kinds.append((stat_name(side, slot.name), np.float64, (rows, *slot.shape)))
+        self.names = [stat_name(name, key) for key, _, _ in kinds]  # Those that a draw computes.
+        kinds += [(stat_name(stats.CERTAIN, s.name), bool, ()) for s in layout.slots if s.integer]
         self.shapes = {stat_name(name, key): (dtype, list(shape)) for key, dtype, shape in kinds}
-        self.names = list(self.shapes)
         self.bytes_per_draw = sum(np.dtype(t).itemsize * int(np.prod(s)) for _, t, s in kinds)
         self._own = {slot.name: slot for slot in layout.value_slots[: len(layout.slots)]}
 
@@ -54,7 +55,7 @@ class Output:
             name: np.dtype((dtype, tuple(shape))) for name, (dtype, shape) in self.shapes.items()
         }
 
-    def draws(self, block: Block, point: Point, state: Floats) -> Iterator[Draw]:
+    def draws(self, block: Block, point: Point, state: Floats, constants: Stats) -> Iterator[Draw]:
         """Each draw's point, statistics, and point as bytes. ``point`` has the other variables."""
         count = len(block.values)
         dtypes = {slot.name: slot.variable.dtype for slot in self.layout.value_slots}
@@ -72,7 +73,9 @@ class Output:
             columns += self._record(block.log, state)
         points, statistics = (
             _as_dicts(point, variables, count),
-            _as_dicts(self.names, columns, count),
+            _as_dicts(
+                [*self.names, *constants], [*columns, *map(repeat, constants.values())], count
+            ),
         )
         return zip(points, statistics, packed.view(f"V{packed.itemsize}").tolist(), strict=True)
 
@@ -80,7 +83,9 @@ class Output:
         """Whether the kernel must keep each transition of this window."""
         return bool(self.rows) or (window.history is not None and window.history.every > 0)
 
-    def one_at_a_time(self, chain: Chain, window: Window) -> Callable[[Point], tuple[Point, Stats]]:
+    def one_at_a_time(
+        self, chain: Chain, window: Window, constants: Stats
+    ) -> Callable[[Point], tuple[Point, Stats]]:
         """A function that makes one draw at the least cost, for a step that takes turns."""
         steps, history = window.steps, window.history
         if steps:
@@ -103,6 +108,8 @@ class Output:
                     point[name] = view.astype(dtype)
             acceptance, hastings = scalars.tolist()
             row = {acceptance_key: acceptance, hastings_key: hastings, moves_key: tallies.copy()}
+            if constants:
+                row |= constants
             if weights_key:
                 row[weights_key] = weights.copy()
             if other_keys:

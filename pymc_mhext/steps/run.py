@@ -7,14 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_mhext.arrays import Floats, Point
+from pymc_mhext.arrays import Point
 from pymc_mhext.chain import Block, Chain
-from pymc_mhext.steps.health import summarise_chain, summarise_tuning
+from pymc_mhext.steps.health import Health
 from pymc_mhext.steps.output import Draw, Output, Stats, StatsWithMessage
 from pymc_mhext.steps.start import noisy_beside_others
-from pymc_mhext.warmup.windows import Tuner, WarmupResult, Window
-
-_WEIGHTS_KEPT = 200_000  # Enough to judge a proposal's tails.
+from pymc_mhext.warmup.windows import Tuner, Window
 
 
 class _Unsettled(NamedTuple):
@@ -43,10 +41,7 @@ class Run:
         self._ahead = chain.layout.covers_model
         self._unsettled: _Unsettled | None = None
         self._one_draw: Callable[[Point], tuple[Point, Stats]] | None = None
-        self._tuning: WarmupResult | None = None
-        self._note = ""
-        self._weights: list[Floats] = []
-        self._weights_wanted = _WEIGHTS_KEPT if output.has_weights else 0
+        self._health, self._note = Health(chain, output.name), ""
 
     def draw(self, point: Point) -> tuple[Point, Stats]:
         """The next draw, when none is ready or ``point`` is not the last one handed out."""
@@ -64,24 +59,26 @@ class Run:
         point, statistics = self._first_of_block(point, self._window)
         if not self._ahead:
             self._settle()
-            self._one_draw = self._output.one_at_a_time(self.chain, self._window)
+            self._one_draw = self._output.one_at_a_time(
+                self.chain, self._window, self._health.statistics
+            )
         message, level, self._note = self._note, "info", ""
         if not self._to_go:
             self._settle()
             if self.chain.ledger is not None:
                 self.chain.ledger.close()
-            closing, level = summarise_chain(self.chain, self._tuning, self._weights)
+            closing, level = self._health.closing_message()
             message = f"{message} {closing}".strip()
         if message:
-            return point, StatsWithMessage(statistics, f"{self._output.name}: {message}", level)
+            return point, StatsWithMessage(statistics, message, level)
         return point, statistics
 
     def _schedule(self, tuner: Tuner, draws: int) -> Iterator[Window]:
-        self._tuning = yield from tuner
+        tuning = yield from tuner
         self.chain.reset_totals()
-        self._note = summarise_tuning(self.chain, self._tuning)
+        self._note = self._health.end_tuning(tuning)
         while True:  # Once, unless `step` is called by hand beyond the end.
-            yield Window(draws or 1000, self._tuning.steps)
+            yield from self._health.windows(draws or 1000, tuning.steps)
 
     def _take(self, point: Point) -> None:
         values = self.chain.layout.flatten(point)
@@ -106,7 +103,7 @@ class Run:
         self._left -= size
         self._to_go -= size
         self._unsettled = _Unsettled(block, before, iter(range(1, size + 1)))
-        draws = self._output.draws(block, point, chain.current)
+        draws = self._output.draws(block, point, chain.current, self._health.statistics)
         self.ready = compress(draws, self._unsettled.remaining)
         point, statistics, expected = next(self.ready)
         self.expected = expected if size > 1 else b""
@@ -127,6 +124,4 @@ class Run:
             block = self.chain.run(used, self._window.steps, log)
         if self._window.history is not None:
             self._window.history.add(block)
-        if self._tuning is not None and self._ahead and self._weights_wanted > 0:
-            self._weights.append(block.weights.copy())
-            self._weights_wanted -= len(block.weights)
+        self._health.observe(block, self._ahead)
