@@ -162,7 +162,8 @@ def report(idata: xr.DataTree, var_names: VarNames = None) -> Report:
     steps, mixing = summarise_steps(statistics), Mixing.of(posterior)
     slow = len(mixing.too_few) > 0 or mixing.table["frozen"].any() or mixing.moving.empty
     findings = [finding for step in steps for finding in diagnose(step, slow)]
-    findings += find_symptoms(posterior, statistics, mixing)
+    explained = any(finding.is_problem for finding in findings)
+    findings += find_symptoms(posterior, statistics, mixing, explained)
     return Report(
         [finding.text for finding in findings if finding.is_problem],
         [finding.text for finding in findings if not finding.is_problem],

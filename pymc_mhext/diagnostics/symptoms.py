@@ -15,14 +15,14 @@ _MOST_NAMED = 4
 
 
 def find_symptoms(
-    posterior: xr.Dataset, statistics: xr.Dataset | None, mixing: Mixing
+    posterior: xr.Dataset, statistics: xr.Dataset | None, mixing: Mixing, explained: bool
 ) -> Iterator[Finding]:
-    """Each symptom, the gravest first."""
+    """Each symptom, the gravest first. If a cause has ``explained`` them, more draws are no cure."""
     yield from _divergences(statistics)
     yield from _not_finite(mixing)
     yield from _never_moved(posterior, statistics, mixing)
-    yield from _disagreement(mixing)
-    yield from _too_few_draws(mixing)
+    yield from _disagreement(mixing, explained)
+    yield from _too_few_draws(mixing, explained)
 
 
 def _divergences(statistics: xr.Dataset | None) -> Iterator[Finding]:
@@ -96,18 +96,22 @@ def _never_moved(
         )
 
 
-def _disagreement(mixing: Mixing) -> Iterator[Finding]:
+def _disagreement(mixing: Mixing, explained: bool) -> Iterator[Finding]:
     if mixing.chains == 1:
         yield Finding(
             "A single chain cannot show that it has converged: R-hat needs others to compare it "
             "with. Sample with chains=4."
         )
     elif len(r_hat := mixing.disagreeing.sort_values(ascending=False)):
+        cure = (
+            " Run them for longer. If plot_diagnostics shows them settled in different places, the "
+            "posterior has several modes: AdaptiveMH(start=idata) moves between those that were "
+            "found."
+        )
         yield Finding(
             f"The chains disagree about {_name(r_hat.index, mixing)}: R-hat reaches "
-            f"{format_r_hat(r_hat.iloc[0])}, and should be under {R_HAT_LIMIT}. Run them for "
-            "longer. If plot_diagnostics shows them settled in different places, the posterior has "
-            "several modes: AdaptiveMH(start=idata) moves between those that were found."
+            f"{format_r_hat(r_hat.iloc[0])}, and should be under {R_HAT_LIMIT}."
+            + ("" if explained else cure)
         )
     elif mixing.r_hat.max() > R_HAT_LIMIT:
         yield Finding(
@@ -117,13 +121,14 @@ def _disagreement(mixing: Mixing) -> Iterator[Finding]:
         )
 
 
-def _too_few_draws(mixing: Mixing) -> Iterator[Finding]:
+def _too_few_draws(mixing: Mixing, explained: bool) -> Iterator[Finding]:
     if len(ess := mixing.too_few.sort_values()):
         times = np.ceil(1.2 * mixing.ess_needed / max(ess.iloc[0], 1))
+        cure = f"Improve the proposal, or multiply draws or steps_per_draw by at least {times:.0f}."
         yield Finding(
             f"Too few effective draws of {_name(ess.index, mixing)}: the ESS is as low as "
-            f"{ess.iloc[0]:.0f}, and {mixing.ess_needed} are needed. Improve the proposal, or "
-            f"multiply draws or steps_per_draw by at least {times:.0f}."
+            f"{ess.iloc[0]:.0f}, and {mixing.ess_needed} are needed. "
+            + ("Cure the cause above first." if explained else cure)
         )
 
 

@@ -101,6 +101,7 @@ class AdaptiveMH(MetropolisHastings):
             target,
             repertoire_tallies(layout),
             tuner,
+            learns=True,
             draws_all=len(fitted) == layout.size,
             settings={"max_tuning_calls": str(self._calls)},
             fingerprints={"start": "" if start is None else start.digest()},

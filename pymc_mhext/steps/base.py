@@ -210,7 +210,9 @@ class MetropolisHastings(BlockedStep):
             finally:
                 self._drop_run()
         rows = (self._steps or 1) * plan.sweep if self._record else 0
-        self._output = Output(self.name, target.layout, plan.tallies, rows, plan.evidence())
+        self._output = Output(
+            self.name, target.layout, plan.tallies, rows, plan.evidence(), plan.learns
+        )
         self._plan, self._checkpoint, self._workers = plan, checkpoint, None
 
     def _begin_chain(self, point: Point) -> Run:

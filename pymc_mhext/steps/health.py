@@ -33,8 +33,8 @@ _TEST_CALLS = 50_000  # or this many of compiled code.
 class Health:
     """The health of one chain. ``statistics`` holds those that are the same from draw to draw."""
 
-    def __init__(self, chain: Chain, name: str) -> None:
-        self._chain, self._name = chain, name
+    def __init__(self, chain: Chain, name: str, learns: bool) -> None:
+        self._chain, self._name, self._learns = chain, name, learns
         self._integers = {
             stat_name(name, stats.CERTAIN, slot.name): slot
             for slot in chain.layout.slots
@@ -42,6 +42,7 @@ class Health:
         }
         self.statistics: dict[str, Any] = dict.fromkeys(self._integers, False)
         self._tuning: WarmupResult | None = None
+        self._note_warmup(WarmupResult(0))
         self._weights: list[Floats] = []
         self._weights_wanted = _WEIGHTS_KEPT if chain.tallies[0].kind == Kind.INDEPENDENCE else 0
         self._hastings: list[float] = []
@@ -50,6 +51,7 @@ class Health:
     def end_tuning(self, tuning: WarmupResult) -> str:
         """The line that lets a user budget likelihood calls. Empty if nothing was chosen."""
         self._tuning, self._tuned_state = tuning, self._chain.current.copy()
+        self._note_warmup(tuning)
         if not tuning.choices:
             return ""
         return (
@@ -88,8 +90,6 @@ class Health:
         chain, step = self._chain, self._summary()
         findings = diagnose(step, self._is_slow(step))
         problems = [finding.text for finding in findings if finding.is_problem]
-        if self._tuning is not None and self._tuning.doubt:
-            problems.append(self._tuning.doubt)
         notes = []
         if chain.ledger is not None and chain.ledger.stored:
             notes.append(
@@ -97,6 +97,11 @@ class Health:
                 f"this chain, and {chain.ledger.computed:,} more were computed."
             )
         return " ".join([*problems, *notes]), "warn" if problems else "info"
+
+    def _note_warmup(self, result: WarmupResult) -> None:
+        if self._learns:
+            row = np.array([result.unsettled, result.modes, result.missed_share], np.float32)
+            self.statistics[stat_name(self._name, stats.WARMUP)] = row
 
     def _test_certainty(self, states: Floats, moved: np.ndarray, steps: int) -> None:
         chain, layout = self._chain, self._chain.layout
@@ -114,7 +119,7 @@ class Health:
             self.statistics[key] = certain
 
     def _summary(self) -> StepSummary:
-        chain, tuning = self._chain, self._tuning
+        chain, tuning = self._chain, self._tuning or WarmupResult(0)
         chain.update_moves()
         moves: list[MoveTotals] = []
         for row in chain.tallies:
@@ -123,8 +128,7 @@ class Health:
             nans = 0 if moves else int(chain.counters[Counter.NANS])  # They are counted together.
             totals = (np.array([proposed]), np.array([accepted]))
             moves.append(MoveTotals(row.kind, *totals, nans, row.dimension, row.width))
-        learns = tuning is not None and bool(tuning.choices)
-        ran_away = not learns and has_run_away(chain.layout, chain.current)
+        ran_away = not self._learns and has_run_away(chain.layout, chain.current)
         hastings = [abs(term) for term in self._hastings if np.isfinite(term)]
         return StepSummary(
             self._name,
@@ -134,8 +138,8 @@ class Health:
             has_integers=bool(self._integers),
             certain=bool(self._integers) and all(self.statistics[key] for key in self._integers),
             nan_example=chain.layout.describe(chain.nan_example) if moves[0].nans else "",
-            learns=learns,
-            unsettled=Unsettled.IMPROPER if ran_away else Unsettled(0),
+            learns=self._learns,
+            unsettled=Unsettled.IMPROPER if ran_away else tuning.unsettled,
             too_short=self._transitions < FEWEST_CANDIDATES,
         )
 

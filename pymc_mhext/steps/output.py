@@ -26,9 +26,16 @@ class Output:
     """The statistics of one step. ``rows`` transitions of each draw are recorded."""
 
     def __init__(
-        self, name: str, layout: Layout, tallies: Sequence[MoveInfo], rows: int, evidence: Evidence
+        self,
+        name: str,
+        layout: Layout,
+        tallies: Sequence[MoveInfo],
+        rows: int,
+        evidence: Evidence,
+        learns: bool,
     ) -> None:
         self.name, self.layout, self.rows, self.evidence = name, layout, rows, evidence
+        self.learns = learns
         self.order = 0  # The step's place among those of the chain.
         self.has_weights = any(row.kind == Kind.INDEPENDENCE for row in tallies)
         kinds: list[tuple[str, Any, tuple[int, ...]]] = [
@@ -45,6 +52,8 @@ class Output:
                     kinds.append((stat_name(side, slot.name), np.float64, (rows, *slot.shape)))
         self.names = [stat_name(name, key) for key, _, _ in kinds]  # Those that a draw computes.
         kinds += [(stat_name(stats.CERTAIN, s.name), bool, ()) for s in layout.slots if s.integer]
+        if learns:
+            kinds.append((stats.WARMUP, np.float32, (len(stats.Warmup),)))
         self.shapes = {stat_name(name, key): (dtype, list(shape)) for key, dtype, shape in kinds}
         self.bytes_per_draw = sum(np.dtype(t).itemsize * int(np.prod(s)) for _, t, s in kinds)
         self._own = {slot.name: slot for slot in layout.value_slots[: len(layout.slots)]}

@@ -27,6 +27,7 @@ class Plan:
     tuner: Callable[[Chain, int, bool], Tuner]
     sweep: int = 1  # The transitions that `steps_per_draw` counts as one.
     check: Callable[[Ledger | None], None] | None = None  # Raises if the proposal is unsafe.
+    learns: bool = False  # Whether its statistics say what the warm-up found.
     normalised: bool = True  # Whether the independence proposal is known to integrate to one.
     draws_all: bool = True  # Whether it covers all of the step's variables.
     graphs: Sequence[Variable] = ()  # Those of the proposal, whose data is compiled in too.

@@ -41,7 +41,7 @@ class Run:
         self._ahead = chain.layout.covers_model
         self._unsettled: _Unsettled | None = None
         self._one_draw: Callable[[Point], tuple[Point, Stats]] | None = None
-        self._health, self._note = Health(chain, output.name), ""
+        self._health, self._note = Health(chain, output.name, output.learns), ""
 
     def draw(self, point: Point) -> tuple[Point, Stats]:
         """The next draw, when none is ready or ``point`` is not the last one handed out."""

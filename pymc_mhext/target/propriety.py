@@ -9,10 +9,6 @@ from pymc_mhext.target.layout import Layout
 from pymc_mhext.target.variables import prior_normalisation
 
 _RUNAWAY = 1e12
-IMPROPER = (
-    "The posterior may be improper: the density does not fall off in some direction. Give the "
-    "flat variables proper priors."
-)
 
 
 def is_flat(model: pm.Model) -> bool:

@@ -11,7 +11,8 @@ from pymc_mhext.approximation.mixture import Mixture
 from pymc_mhext.approximation.mixture_em import Sample, one_thread, single_component
 from pymc_mhext.arrays import Floats
 from pymc_mhext.chain import Chain
-from pymc_mhext.target.propriety import IMPROPER, has_run_away, is_flat
+from pymc_mhext.stats import Unsettled
+from pymc_mhext.target.propriety import has_run_away, is_flat
 from pymc_mhext.warmup.fitter import Fitter
 from pymc_mhext.warmup.repertoire import Repertoire
 from pymc_mhext.warmup.search import Search
@@ -46,16 +47,16 @@ class Learner:
 
     def tuner(self, earlier: Mixture | None = None) -> Tuner:
         """Learn the moves, from a fit to an earlier run if there is one, and then freeze them."""
-        doubt = ""
+        unsettled = Unsettled(0)
         if earlier is not None:
             self._begin(Fitter(self._chain, self._repertoire.fitted, earlier))
             self._repertoire.survey_integers(self._affordable() / 3 if self._tune else 0)
         elif self._tune:
             yield from self._explore()
         else:
-            doubt = "With tune=0 nothing was learned, so the chain will be slow. Raise tune."
+            unsettled = Unsettled.UNTUNED
         if self._tune:
-            doubt = yield from self._refine()
+            unsettled = yield from self._refine()
         self._repertoire.install(steering=False)
         steps = self._steps or self._choose_steps()
         if not self._alone:  # The other steps are still tuning, and need this one to move.
@@ -66,7 +67,7 @@ class Learner:
         choices = f"{self._repertoire.describe()} moves"
         if self.fitter is not None:
             choices += f", from a mixture of {len(self.fitter.fit.weights)} Student-t component(s)"
-        return WarmupResult(steps, choices, doubt)
+        return WarmupResult(steps, choices, unsettled)
 
     def _explore(self) -> Iterator[Window]:
         """Make the first fit, from the modes if they can be found."""
@@ -98,23 +99,22 @@ class Learner:
         self.fitter = fitter
         self._repertoire.adopt(fitter)
 
-    def _refine(self) -> Generator[Window, None, str]:
-        """Run ever longer rounds until they settle. Returns what to warn of, if anything."""
+    def _refine(self) -> Generator[Window, None, Unsettled]:
+        """Run ever longer rounds until they settle. Returns what was left unsettled."""
         chain, rounds = self._chain, self._rounds
         length = (150 + 25 * chain.layout.size) * (1 if self._costly else 3)
         while (yield from self._round(length, share=0.25)):
             if self._has_run_away():
-                return IMPROPER
+                return Unsettled.IMPROPER
             if self._has_settled():
-                return ""
+                return Unsettled(0)
             length = int(length * (2 if length < 20 * rounds[-1].time else 1.4))
         if sum(past.length / past.time for past in rounds) > 40:
-            return ""
+            return Unsettled(0)
         grew = rounds and (rounds[-1].spread > 30 * rounds[0].spread).any()
         if grew and is_flat(chain.layout.model):
-            return IMPROPER
-        remedy = "max_tuning_calls" if self._affordable() < 20 else "tune"
-        return f"Tuning ended before the chain mixed well. Check R-hat, and raise {remedy}."
+            return Unsettled.IMPROPER
+        return Unsettled.CALLS_TOO_FEW if self._affordable() < 20 else Unsettled.TUNE_TOO_SHORT
 
     def _round(self, length: int, share: float) -> Generator[Window, None, bool]:
         """Sample and learn, in this share of the draws left. Returns whether it could afford to."""

@@ -9,7 +9,7 @@ import numpy as np
 from pymc_mhext.arrays import Floats
 from pymc_mhext.chain import Block, Chain
 from pymc_mhext.kernel.state import COLUMNS
-from pymc_mhext.stats import Column, Kind
+from pymc_mhext.stats import Column, Kind, Unsettled
 
 _MOST_CANDIDATES = 20_000
 
@@ -64,7 +64,9 @@ class WarmupResult(NamedTuple):
 
     steps: int  # Transitions in each later draw.
     choices: str = ""  # For the log.
-    doubt: str = ""  # For a warning.
+    unsettled: Unsettled = Unsettled(0)  # This and the rest reach `report`: see `stats.Warmup`.
+    modes: int = 0
+    missed_share: float = np.nan
 
 
 # A tuner yields windows that add up to PyMC's tuning draws, and resumes as each is finished.
