@@ -80,7 +80,7 @@ def run(gap, noise, apart=False, **options):
     with coupled():
         pm.set_data({"gap": gap, "noise": noise})
         step = [mh.RandomWalkMH("k"), mh.RandomWalkMH("x")] if apart else mh.RandomWalkMH()
-        return sample(step, 2000, tune=500, **options)
+        return sample(step, 2000, tune=500, quiet=False, progressbar=False, **options)
 
 
 @pytest.mark.parametrize("apart", [False, True])

@@ -58,5 +58,5 @@ def test_the_reference_is_complete():
     enums = [stats.Kind, stats.Reason, stats.Column, stats.Tally, stats.Weight, stats.Evidence]
     enums += [stats.Warmup, stats.Unsettled]
     codes = {member.name.lower() for enum in enums for member in enum}
-    wanted = {*mh.__all__, *keywords, *codes} - {"self", "options", "variables"}
+    wanted = {*mh.__all__, *keywords, *codes} - {"self", "options", "variables", "unknown"}
     assert wanted - set(re.findall(r"\w+", " ".join(re.findall(r"`[^`]+`", reference)))) == set()

@@ -180,7 +180,7 @@ def test_all_that_a_warm_up_leaves_unsettled_is_a_problem(flag):
 
 def test_a_warm_up_that_the_cap_cut_short_is_blamed_on_the_cap(caplog):
     with models.pair():
-        idata = sample(mh.AdaptiveMH(max_tuning_calls=30), 200)
+        idata = sample(mh.AdaptiveMH(max_tuning_calls=30), 200, quiet=False, progressbar=False)
     verdict = mh.report(idata.isel(draw=slice(50, 150), missing_dims="ignore"))
     assert "Raise max_tuning_calls" in verdict.problems[0]
     assert verdict.problems[0] in caplog.text

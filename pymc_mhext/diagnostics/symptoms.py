@@ -17,7 +17,7 @@ _MOST_NAMED = 4
 def find_symptoms(
     posterior: xr.Dataset, statistics: xr.Dataset | None, mixing: Mixing, explained: bool
 ) -> Iterator[Finding]:
-    """Each symptom, the gravest first. If a cause has ``explained`` them, more draws are no cure."""
+    """Each symptom, the gravest first. Once a cause has ``explained`` them, it has the cure."""
     yield from _divergences(statistics)
     yield from _not_finite(mixing)
     yield from _never_moved(posterior, statistics, mixing)

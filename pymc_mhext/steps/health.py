@@ -55,7 +55,7 @@ class Health:
         if not tuning.choices:
             return ""
         return (
-            f"{self._name}: WarmupResult made {self._chain.calls:,} likelihood calls and chose "
+            f"{self._name}: Tuning made {self._chain.calls:,} likelihood calls and chose "
             f"{tuning.choices}. Each draw now makes {tuning.steps} transition(s), each of at most "
             "one call."
         )
