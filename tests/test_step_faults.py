@@ -152,3 +152,29 @@ def test_integers_that_cannot_move_start_apart():
     for step, name in zip(steps, ("k", "bits"), strict=True):
         ends = [walk_by_hand(step, 1, tune=100, seed=seed)[0][name] for seed in range(6)]
         assert len(np.unique(ends, axis=0)) > 1
+
+
+@pytest.fixture(scope="module")
+def with_data():
+    with pm.Model() as model:
+        pm.Normal("b", pm.Normal("a", pm.Data("centre", np.zeros(2)).sum()))
+    return model
+
+
+@pytest.mark.parametrize("names", [["a", "b"], ["a"]], ids=["alone", "beside another"])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_data_that_changes_during_a_chain_is_an_error(names, in_place, with_data):
+    centre = with_data["centre"]
+    centre.set_value(np.zeros(2))
+    steps = [mh.RandomWalkMH(names, model=with_data), mh.RandomWalkMH(["b"], model=with_data)]
+    steps = steps[: 3 - len(names)]
+
+    def change(trace, draw):
+        if draw.draw_idx == 300 and in_place:
+            centre.get_value(borrow=True)[:] = 1
+        elif draw.draw_idx == 300:
+            centre.set_value(np.ones(2))
+
+    sample(steps, callback=lambda trace, draw: centre.set_value(np.zeros(2)))  # That is no change.
+    with pytest.raises(ValueError, match="'centre' changed in the middle of a chain"):
+        sample(steps, callback=change)

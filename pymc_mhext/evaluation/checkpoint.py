@@ -6,21 +6,34 @@ import warnings
 from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from pymc_mhext.arrays import Floats
 from pymc_mhext.evaluation.journal import Journal, JournalWriter
 from pymc_mhext.target import Target
-from pymc_mhext.target.identity import model_digest
+from pymc_mhext.target.identity import digest, model_digest
 from pymc_mhext.target.likelihood import agree
 
 # Scopes of facts. The model's bind once a value is stored, and the run's once a chain has begun.
 _MODEL, _RUN = "model", "run"
+_WARM_UP = "warm-up"
 _VERIFYING_SECONDS = 0.25
-_UNSEEDED_ENTROPY = 2**96  # NumPy takes 128 bits from the system when it is given no seed.
 
 type Facts = dict[str, str]
+
+
+class ChainIdentity(NamedTuple):
+    """Which chain of which run a step is in. It is the same in every process."""
+
+    entropy: int | list[int]  # The run's root seed.
+    seeded: bool  # Whether the user chose that.
+    key: tuple[int, ...]  # The chain's number, and then the step's place if there are several.
+
+    @property
+    def name(self) -> str:
+        return "chain " + ".".join(map(str, self.key))
 
 
 class Checkpoint:
@@ -75,38 +88,58 @@ class Checkpoint:
         return JournalWriter(self._journal, "pilot")
 
     def open_chain(
-        self, origin: np.random.SeedSequence, seed: int, tune: int, start: Floats
+        self, chain: ChainIdentity, seed: int, tune: int, start: Floats
     ) -> tuple[JournalWriter, int, Floats]:
-        """The journal, seed and start of the chain to which PyMC gave ``origin``."""
+        """The journal, seed and start of a chain: those given, unless it has been run before."""
         # The file may have been removed, or used by another step, since this one was built.
         self._journal = Journal(self._journal.path)
         if not (witnesses := self._journal.witnesses()):
             self._note(_MODEL, {"release": self._release})
-        self._require_match(_run_facts(origin, tune))
+        self._require_match(_run_facts(chain, tune))
         self._verify(witnesses[:1])  # So may data inside a Python likelihood have changed.
-        layout, chain = self._target.layout, _chain_name(origin)
-        if _is_unseeded(origin) and not layout.covers_model:
+        layout = self._target.layout
+        if not chain.seeded and not layout.covers_model:
             self._warn(
                 "can resume this run only if every step has a checkpoint, since it has no seed. "
                 "Pass pm.sample(random_seed=...)."
             )
-        if stored := self._journal.facts(chain):
+        if stored := self._journal.facts(chain.name):
             seed, own = int(stored["seed"]), slice(layout.value_size)
             stored_start = np.frombuffer(bytes.fromhex(stored["start"]))
             same = np.allclose(start[own], stored_start[own], rtol=1e-9, atol=0)
-            if not (same or (_is_unseeded(origin) and self._starts_vary())):
+            if not (same or (not chain.seeded and self._starts_vary())):
                 raise self._refusal("other initvals")
             start = np.concatenate([stored_start[own], start[own.stop :]])
-        return JournalWriter(self._journal, chain), seed, start
+        return JournalWriter(self._journal, chain.name), seed, start
 
     def note_chain(
-        self, origin: np.random.SeedSequence, seed: int, tune: int, start: Floats, noisy: bool
+        self, chain: ChainIdentity, seed: int, tune: int, start: Floats, noisy: bool
     ) -> None:
         """Bind the file to this run, now that one of its chains has a valid start."""
         if noisy or "noisy" not in self._journal.facts(_MODEL):
             self._journal.note(_MODEL, {"noisy": "yes" if noisy else "no"})
-        self._note(_RUN, _run_facts(origin, tune))
-        self._journal.note(_chain_name(origin), {"seed": str(seed), "start": start.tobytes().hex()})
+        self._note(_RUN, _run_facts(chain, tune))
+        self._journal.note(chain.name, {"seed": str(seed), "start": start.tobytes().hex()})
+
+    def open_warm_up(
+        self, chain: ChainIdentity, seed: int, start: Floats
+    ) -> tuple[JournalWriter, int]:
+        """The journal and seed of the warm-up from this start.
+
+        Processes that warm up side by side get different values from a noisy likelihood. So each
+        keeps its own journal, and a chain stays with the one that it first finished or adopted.
+        """
+        shared = self._journal.facts(_WARM_UP)
+        if "seed" not in shared:
+            self._journal.note(_WARM_UP, {"seed": str(seed)})
+        finished = shared.get(digest([start]), f"{_WARM_UP} of {chain.name}")
+        name = self._journal.facts(chain.name).get(_WARM_UP, finished)
+        return JournalWriter(self._journal, name), int(shared.get("seed", seed))
+
+    def note_warm_up(self, chain: ChainIdentity, journal: JournalWriter, start: Floats) -> None:
+        """Bind a chain to a finished warm-up, and offer that to later chains."""
+        self._journal.note(chain.name, {_WARM_UP: journal.chain})
+        self._journal.note(_WARM_UP, {digest([start]): journal.chain})
 
     def _note(self, scope: str, more: Facts) -> None:
         self._journal.note(scope, self._settings[scope] | self._fingerprints[scope] | more)
@@ -157,14 +190,5 @@ class Checkpoint:
         )
 
 
-def _run_facts(origin: np.random.SeedSequence, tune: int) -> Facts:
-    seed = "none" if _is_unseeded(origin) else str(np.asarray(origin.entropy).tolist())
-    return {"random_seed": seed, "tune": str(tune)}
-
-
-def _is_unseeded(origin: np.random.SeedSequence) -> bool:
-    return isinstance(origin.entropy, int) and origin.entropy > _UNSEEDED_ENTROPY
-
-
-def _chain_name(origin: np.random.SeedSequence) -> str:
-    return "chain " + ".".join(map(str, origin.spawn_key))
+def _run_facts(chain: ChainIdentity, tune: int) -> Facts:
+    return {"random_seed": str(chain.entropy) if chain.seeded else "none", "tune": str(tune)}

@@ -110,7 +110,7 @@ class JournalWriter:
     """One chain's part of a journal. It saves in batches, since each commit waits for the disk."""
 
     def __init__(self, journal: Journal, chain: str) -> None:
-        self._journal, self._chain = journal, chain
+        self._journal, self.chain = journal, chain
         self._rows: list[tuple[str, bytes, float]] = []
         self._seconds = 0.0
         self._saving = threading.Lock()
@@ -123,11 +123,11 @@ class JournalWriter:
 
     def stored(self) -> list[tuple[bytes, float]]:
         """What earlier runs computed for this chain."""
-        return self._journal.evaluations(self._chain)
+        return self._journal.evaluations(self.chain)
 
     def add(self, point: bytes, value: float, seconds: float) -> None:
         """Keep a value that took this long to compute. It is saved soon even if never flushed."""
-        self._rows.append((self._chain, point, value))
+        self._rows.append((self.chain, point, value))
         self._seconds += seconds
         if self._timer is None:
             # PyMC tells a step nothing when a run ends early outside it.

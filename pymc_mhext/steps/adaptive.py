@@ -89,7 +89,7 @@ class AdaptiveMH(MetropolisHastings):
             draws = start.states(layout)
             earlier = start.fit(draws, layout, fitted) if len(fitted) else None
 
-        def tuner(chain: Chain, tune: int, disperse: bool) -> Tuner:
+        def tuner(chain: Chain, tune: int, disperse: bool, warmed: Any) -> Tuner:
             spare = int(np.clip(self._calls - chain.calls, 0, 100))
             if draws is not None and is_default_start(chain):
                 move_to_first(chain, chain.rng.permutation(draws)[:spare])

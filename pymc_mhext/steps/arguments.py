@@ -2,9 +2,10 @@
 
 import difflib
 import inspect
+import itertools
 import operator
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from pymc_mhext.arrays import Floats
 from pymc_mhext.target import Layout, Slot, Space, find_variables
 from pymc_mhext.target.variables import list_names
 
+_NAMES_SHOWN = 4
 _FROM_PYMC_METROPOLIS = {
     "S": "Use RandomWalkMH(scale=...) for standard deviations, or cov=... for a covariance.",
     "scaling": "Use RandomWalkMH(scale=...).",
@@ -55,6 +57,20 @@ def choose_variables(model: pm.Model, chosen: Any, setting: Any) -> tuple[list[V
             f"{list_names(variables)}. Give it one entry for each, or leave out `vars`."
         )
     return variables or keys, dict(zip(keys, dict(setting).values(), strict=True))
+
+
+def choose_name(given: Any, kind: str, variables: Sequence[Variable], taken: Container[str]) -> str:
+    """The user's name for a step, or one from its variables that is not taken."""
+    if given is not None:
+        if not isinstance(given, str) or not given or "/" in given:
+            raise ValueError(f"name must be a string with no '/' in it, not {given!r}.")
+        return given
+    names = [variable.name for variable in variables]
+    if len(names) > _NAMES_SHOWN:
+        names = [*names[: _NAMES_SHOWN - 1], f"and_{len(names) - _NAMES_SHOWN + 1}_more"]
+    stem = "_".join([kind, *names])
+    numbered = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+    return next(name for name in numbered if name not in taken)
 
 
 def read_count(name: str, given: Any) -> int:

@@ -98,7 +98,7 @@ class IndependentMH(MetropolisHastings):
         draws = run.states(layout)
         mixture = with_defensive_components(run.fit(draws, layout, elements))
 
-        def tuner(chain: Chain, tune: int, disperse: bool) -> Tuner:
+        def tuner(chain: Chain, tune: int, disperse: bool, warmed: Any) -> Tuner:
             # The default start may lie far out, where its weight would hold the chain for long.
             if self._jitter and is_default_start(chain):
                 move_to_first(chain, chain.rng.permutation(draws)[:_START_ATTEMPTS])
@@ -110,7 +110,7 @@ class IndependentMH(MetropolisHastings):
     def _users_own(self, target: Target) -> Plan:
         proposals = independence_proposals(self._proposal, target.layout)
 
-        def tuner(chain: Chain, tune: int, disperse: bool) -> Tuner:
+        def tuner(chain: Chain, tune: int, disperse: bool, warmed: Any) -> Tuner:
             _start_within_reach(chain, proposals, disperse)
             own = [p.for_chain(chain.rng, chain.counters) if p.for_chain else p for p in proposals]
             return self._repeat(chain, joint_move(own, Kind.INDEPENDENCE), tune)

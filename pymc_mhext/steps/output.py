@@ -15,10 +15,10 @@ from pymc_mhext.chain import Block, Chain
 from pymc_mhext.kernel.move import MoveInfo
 from pymc_mhext.kernel.state import COLUMNS
 from pymc_mhext.stats import Column, Evidence, Kind, Reason, Tally, Weight, stat_name
+from pymc_mhext.steps.host import Stats
 from pymc_mhext.target import Layout
 from pymc_mhext.warmup.windows import Window
 
-type Stats = dict[str, Any]
 type Draw = tuple[Point, Stats, bytes]
 
 
@@ -57,12 +57,6 @@ class Output:
         self.shapes = {stat_name(name, key): (dtype, list(shape)) for key, dtype, shape in kinds}
         self.bytes_per_draw = sum(np.dtype(t).itemsize * int(np.prod(s)) for _, t, s in kinds)
         self._own = {slot.name: slot for slot in layout.value_slots[: len(layout.slots)]}
-
-    def dtypes(self) -> dict[str, np.dtype]:
-        """The form in which PyMC's default trace needs array-valued statistics."""
-        return {
-            name: np.dtype((dtype, tuple(shape))) for name, (dtype, shape) in self.shapes.items()
-        }
 
     def draws(self, block: Block, point: Point, state: Floats, constants: Stats) -> Iterator[Draw]:
         """Each draw's point, statistics, and point as bytes. ``point`` has the other variables."""

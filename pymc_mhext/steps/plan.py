@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from pytensor.graph.basic import Variable
 
@@ -11,8 +12,9 @@ from pymc_mhext.evaluation.ledger import Ledger
 from pymc_mhext.kernel.move import MoveInfo
 from pymc_mhext.native.python_ops import python_ops
 from pymc_mhext.stats import Evidence
+from pymc_mhext.steps.data_watch import DataWatch
 from pymc_mhext.target import Target
-from pymc_mhext.target.identity import data_digest, mutable_data
+from pymc_mhext.target.identity import mutable_data
 from pymc_mhext.target.variables import list_names, prior_normalisation
 from pymc_mhext.warmup.windows import Tuner
 
@@ -23,8 +25,11 @@ class Plan:
 
     target: Target
     tallies: Sequence[MoveInfo]
-    # From a started chain, the number of tuning draws, and whether the start may be dispersed.
-    tuner: Callable[[Chain, int, bool], Tuner]
+    # From a started chain, the number of tuning draws, whether the start may be dispersed, and
+    # the result of the warm-up, which the chains share and so must not change.
+    tuner: Callable[[Chain, int, bool, Any], Tuner]
+    # What is learned once for all chains, from a started chain of its own and the tuning draws.
+    warm_up: Callable[[Chain, int], Any] | None = None
     sweep: int = 1  # The transitions that `steps_per_draw` counts as one.
     check: Callable[[Ledger | None], None] | None = None  # Raises if the proposal is unsafe.
     learns: bool = False  # Whether its statistics say what the warm-up found.
@@ -35,12 +40,7 @@ class Plan:
     fingerprints: dict[str, str] = field(default_factory=dict)  # and these within a release.
 
     def __post_init__(self) -> None:
-        self._data = mutable_data([*self.target.data, *self.graphs])
-        self._digest = data_digest(self._data)
-
-    def is_stale(self) -> bool:
-        """Whether ``pm.set_data`` has changed what was compiled in."""
-        return data_digest(self._data) != self._digest
+        self.data = DataWatch(mutable_data([*self.target.data, *self.graphs]))
 
     def evidence(self) -> Evidence:
         """Whether the mean weight of the independence candidates is the evidence."""

@@ -122,7 +122,7 @@ class RandomWalkMH(MetropolisHastings):
     def _users_walk(self, target: Target) -> Plan:
         proposals = walk_proposals(self._setting, target.layout, self._symmetric)
 
-        def tuner(chain: Chain, tune: int, disperse: bool) -> Tuner:
+        def tuner(chain: Chain, tune: int, disperse: bool, warmed: Any) -> Tuner:
             if disperse:
                 jitter_start(chain)
             chain.set_moves([joint_move(proposals, Kind.WALK, self._symmetric)])
@@ -154,7 +154,7 @@ class RandomWalkMH(MetropolisHastings):
             scales = read_scale(self._setting if self._given else 1.0, layout)
         scales = np.where(layout.integers, np.maximum(scales, _NARROWEST_INTEGER_STEP), scales)
 
-        def tuner(chain: Chain, tune: int, disperse: bool) -> Tuner:
+        def tuner(chain: Chain, tune: int, disperse: bool, warmed: Any) -> Tuner:
             if disperse:
                 jitter_start(chain)
             sweep = NormalSweep(chain, scales, root, redraw_categories=not self._given)

@@ -9,6 +9,7 @@ import numpy as np
 
 from pymc_mhext.arrays import Point
 from pymc_mhext.chain import Block, Chain
+from pymc_mhext.steps.data_watch import DataWatch
 from pymc_mhext.steps.health import Health
 from pymc_mhext.steps.output import Draw, Output, Stats, StatsWithMessage
 from pymc_mhext.steps.start import noisy_beside_others
@@ -30,8 +31,11 @@ class Run:
     given back its own last point. If another step moves that point, it rewinds and stops doing so.
     """
 
-    def __init__(self, chain: Chain, output: Output, tuner: Tuner, tune: int, draws: int) -> None:
+    def __init__(
+        self, chain: Chain, output: Output, tuner: Tuner, tune: int, draws: int, data: DataWatch
+    ) -> None:
         self.chain, self._output = chain, output
+        self._data = data or None
         self.ready: Iterator[Draw] = iter(())
         self.expected = b""  # The last point handed out, if more draws may be ready.
         self._windows = self._schedule(tuner, draws)
@@ -42,6 +46,19 @@ class Run:
         self._unsettled: _Unsettled | None = None
         self._one_draw: Callable[[Point], tuple[Point, Stats]] | None = None
         self._health, self._note = Health(chain, output.name, output.learns), ""
+
+    @property
+    def finished(self) -> bool:
+        return self._to_go <= 0
+
+    def next(self, point: Point) -> tuple[Point, Stats]:
+        """The draw that follows ``point``."""
+        if self._data is not None:
+            self._data.glance()
+        if self.expected and _as_bytes(point) == self.expected:
+            for point, statistics, self.expected in self.ready:  # noqa: B020
+                return point, statistics
+        return self.draw(point)
 
     def draw(self, point: Point) -> tuple[Point, Stats]:
         """The next draw, when none is ready or ``point`` is not the last one handed out."""
@@ -65,6 +82,8 @@ class Run:
         message, level, self._note = self._note, "info", ""
         if not self._to_go:
             self._settle()
+            if self._data is not None:
+                self._data.require_unchanged()
             if self.chain.ledger is not None:
                 self.chain.ledger.close()
             closing, level = self._health.closing_message()
@@ -125,3 +144,10 @@ class Run:
         if self._window.history is not None:
             self._window.history.add(block)
         self._health.observe(block, self._ahead)
+
+
+def _as_bytes(point: Point) -> bytes | None:
+    try:
+        return b"".join(point.values())
+    except TypeError:  # Another step has left a value that is not a contiguous array.
+        return None

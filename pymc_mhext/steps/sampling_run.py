@@ -1,0 +1,113 @@
+"""What one step's chains share during one ``pm.sample`` call: the workers and the warm-up."""
+
+from collections.abc import Hashable
+from concurrent.futures import Executor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pymc_mhext.arrays import Floats
+from pymc_mhext.chain import Chain
+from pymc_mhext.evaluation.checkpoint import ChainIdentity, Checkpoint
+from pymc_mhext.evaluation.journal import JournalWriter
+from pymc_mhext.evaluation.ledger import Ledger
+from pymc_mhext.evaluation.workers import Workers
+from pymc_mhext.kernel.state import Counter
+from pymc_mhext.steps.host import ChainSequence
+from pymc_mhext.steps.plan import Plan
+from pymc_mhext.steps.start import start_chain
+
+_WARM_UP_KEY = 2**32 - 1  # In the place of a chain's number, so that no chain shares its stream.
+
+
+class ChainSetup(NamedTuple):
+    """What PyMC tells a step before each chain."""
+
+    identity: ChainIdentity
+    tune: int
+    draws: int
+    order: int  # The step's place among those of the chain.
+
+
+class _WarmUp(NamedTuple):
+    result: Any
+    calls: int
+    nans: int
+    nan_example: Floats
+
+
+class SamplingRun:
+    """One step's part in a ``pm.sample`` call, within one process."""
+
+    def __init__(self, chains: int, executor: Executor | None) -> None:
+        self.sequence, self._executor = ChainSequence(chains), executor
+        self._plan: Plan | None = None
+        self._workers: Workers | None = None
+        self._warm_ups: dict[Hashable, _WarmUp] = {}
+        self._open: list[Ledger] = []
+
+    def begin_chain(
+        self, plan: Plan, checkpoint: Checkpoint | None, setup: ChainSetup, seed: int, start: Floats
+    ) -> tuple[Chain, Any]:
+        """A chain at its start, and the result of the warm-up, if the plan has one."""
+        journal = None
+        if checkpoint is not None:
+            journal, seed, start = checkpoint.open_chain(setup.identity, seed, setup.tune, start)
+        chain = self._started(plan, journal, seed, start)
+        if checkpoint is not None:
+            checkpoint.note_chain(setup.identity, seed, setup.tune, start, chain.noisy)
+        if plan.warm_up is None:
+            return chain, None
+        warm_up = self._warm_up(plan, checkpoint, setup, start, chain)
+        # Each chain answers for the warm-up, whichever of them happened to run it.
+        chain.counters[Counter.CALLS] += warm_up.calls
+        chain.counters[Counter.NANS] += warm_up.nans
+        chain.nan_example[:] = warm_up.nan_example
+        if not self.sequence.to_come:
+            self._warm_ups.clear()
+        return chain, warm_up.result
+
+    def open_ledger(self, plan: Plan, journal: JournalWriter | None) -> Ledger | None:
+        """What answers a chain's likelihood calls, unless the kernel can make them itself."""
+        if plan is not self._plan:  # The first chain, or the data has changed since the last.
+            self._plan, self._warm_ups = plan, {}
+            if self._executor is not None:
+                self._workers = Workers(self._executor, plan.target.log_likelihood)
+        if self._workers is None and journal is None and not plan.target.draws_noise:
+            return None
+        self._open.append(Ledger(plan.target, self._workers, journal))
+        return self._open[-1]
+
+    def close_ledgers(self) -> None:
+        """Stop the queued calls, and save those that have finished."""
+        while self._open:
+            self._open.pop().close()
+
+    def _started(self, plan: Plan, journal: JournalWriter | None, seed: int, at: Floats) -> Chain:
+        ledger = self.open_ledger(plan, journal)
+        chain = Chain(plan.target, plan.tallies, np.random.SeedSequence(seed), ledger)
+        start_chain(chain, at)
+        return chain
+
+    def _warm_up(
+        self, plan: Plan, checkpoint: Checkpoint | None, setup: ChainSetup, start: Floats, by: Chain
+    ) -> _WarmUp:
+        """It depends on the run's root seed, never on the chain, so each process finds the same."""
+        assert plan.warm_up is not None
+        root = np.random.SeedSequence(setup.identity.entropy, spawn_key=(_WARM_UP_KEY, setup.order))
+        seed, journal = int(root.generate_state(1, np.uint64)[0]), None
+        if checkpoint is not None:
+            journal, seed = checkpoint.open_warm_up(setup.identity, seed, start)
+        key = (start.tobytes(), journal and journal.chain)
+        if key not in self._warm_ups:
+            chain = self._started(plan, journal, seed, start)
+            result = plan.warm_up(chain, setup.tune)
+            nans = int(chain.counters[Counter.NANS])
+            self._warm_ups[key] = _WarmUp(result, chain.calls, nans, chain.nan_example.copy())
+            if chain.ledger is not None and by.ledger is not None:
+                self._open.pop().close()
+                by.ledger.stored += chain.ledger.stored
+                by.ledger.computed += chain.ledger.computed
+        if checkpoint is not None and journal is not None:
+            checkpoint.note_warm_up(setup.identity, journal, start)
+        return self._warm_ups[key]
