@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pymc_mhext.arrays import Floats, Integers
-from pymc_mhext.evaluation.ledger import Ledger
-from pymc_mhext.evaluation.lookahead import Lookahead
+from pymc_mhext.evaluation.cache import EvaluationCache
+from pymc_mhext.evaluation.prefetch import Prefetcher
+from pymc_mhext.evaluation.progress import Progress
 from pymc_mhext.kernel.loop import Loop, Parts
 from pymc_mhext.kernel.move import Move, MoveInfo
 from pymc_mhext.kernel.state import COLUMNS, MOVE, Buffers, Counter, Kernel, State
@@ -44,9 +45,9 @@ class Chain:
         target: Target,
         tallies: Sequence[MoveInfo],
         seed: np.random.SeedSequence,
-        ledger: Ledger | None = None,
+        cache: EvaluationCache | None = None,
     ) -> None:
-        self.target, self.layout, self.ledger = target, target.layout, ledger
+        self.target, self.layout, self.cache = target, target.layout, cache
         # The kernel has a stream to itself, which lets it be rewound and run ahead.
         self._kernel_rng, self._noise, self.rng = map(np.random.default_rng, seed.spawn(3))
         self.tallies = tallies
@@ -54,17 +55,18 @@ class Chain:
         self.current, self._candidate, self.nan_example = np.zeros((3, length))
         self.given, self._values = np.full((2, values), np.nan)
         self.counters = np.zeros(len(Counter), dtype=np.int64)
+        self.progress = Progress(self.counters)
         self._density = np.zeros(2)
         self._stages = target.stages
-        if ledger is not None:
+        if cache is not None:
             cheap = target.stages[: target.first_costly]
-            self._stages = np.vstack([cheap, addresses([ledger.routine])])
+            self._stages = np.vstack([cheap, addresses([cache.routine])])
         # With no likelihood, the prior is what counts as a call.
         self._first_costly = min(target.first_costly, len(target.stages) - 1)
         self.inverse_scale = np.ones(self.layout.size + 1)  # The last is the log density's.
         self._shape: tuple[int, bool] | None = None
         self.set_moves([])
-        self._lookahead: Lookahead | None = None
+        self._prefetcher: Prefetcher | None = None
         self._pace = 1  # Transitions that fit in the response time.
         self.noisy = False
 
@@ -86,16 +88,16 @@ class Chain:
     def evaluate(self, points: Floats) -> Floats:
         """For each row of the step's own variables, the log density and the log Jacobian."""
         states = self.complete(points)
-        if self.ledger is not None:
-            self.ledger.request(states[self.target.log_prior(states) > -np.inf])
+        if self.cache is not None:
+            self.cache.request(states[self.target.log_prior(states) > -np.inf])
         out = np.empty((len(states), 3))
         done = 0
         while done < len(states):
             rows, began = slice(done, done + self._pace), time.perf_counter()
             log_densities(self._noise, self._stages, states[rows], out[rows])
+            self.counters[Counter.CALLS] += np.count_nonzero(out[rows, 2] > self._first_costly)
             done += len(out[rows])
             self._keep_pace(len(out[rows]), began)
-        self.counters[Counter.CALLS] += np.count_nonzero(out[:, 2] > self._first_costly)
         return out[:, :2]
 
     def logps(self, points: Floats) -> Floats:
@@ -196,13 +198,13 @@ class Chain:
 
     def advance(self, transitions: int, promised: int = 0) -> bool:
         """Fill the buffers from the top, starting at ``given``. Returns whether the chain moved."""
-        if 2 * transitions <= self._pace and self._lookahead is None:  # Too few to need timing.
+        if 2 * transitions <= self._pace and self._prefetcher is None:  # Too few to need timing.
             return self._loop.advance(transitions, True)
         moved = self._loop.advance(0, True)
         while transitions:
             count, began = min(transitions, self._pace), time.perf_counter()
-            if self._lookahead is not None:
-                count = self._lookahead.prepare(transitions, promised)
+            if self._prefetcher is not None:
+                count = self._prefetcher.prepare(transitions, promised)
             moved |= self._loop.advance(count, False)
             self._keep_pace(count, began)
             transitions -= count
@@ -230,8 +232,8 @@ class Chain:
         return [*vectors, self._density, self.counters, self._records, self._jumps]
 
     def _keep_pace(self, count: int, began: float) -> None:
-        # A ledger answers some calls at once and others slowly, so its past says nothing.
-        if self.ledger is None:
+        # A cache answers some calls at once and others slowly, so its past says nothing.
+        if self.cache is None:
             fits = int(count * _RESPONSE_TIME / (time.perf_counter() - began + 1e-9))
             self._pace = max(1, min(fits, max(self._pace, 4 * count)))
 
@@ -275,5 +277,5 @@ class Chain:
         rows = buffers.log.reshape(-1, row) if log else np.empty((1, row))
         parts = Parts(state, kernel, Buffers(rows, *buffers[:-1]))
         self._loop, self._shape = Loop(parts), (steps, log)
-        if self.ledger is not None and self.ledger.workers is not None:
-            self._lookahead = Lookahead(parts, self.ledger, self.snapshot, self.restore)
+        if self.cache is not None and self.cache.workers is not None:
+            self._prefetcher = Prefetcher(parts, self.cache, self.snapshot, self.restore)

@@ -25,8 +25,8 @@ VERIFYING = 6  # The calls that test a checkpoint.
 class Searching(mh.RandomWalkMH):
     """Each chain begins at the best of some random points, so its draws show which were tried."""
 
-    def _make_plan(self, target):
-        plan = super()._make_plan(target)
+    def _make_spec(self, target):
+        spec = super()._make_spec(target)
 
         def warm_up(chain, tune):
             points = chain.current + chain.rng.normal(size=(SEARCHED, 2))
@@ -35,10 +35,10 @@ class Searching(mh.RandomWalkMH):
 
         def tuner(chain, tune, disperse, warmed):
             chain.set_state(*warmed)
-            tuning = yield from plan.tuner(chain, tune, False, None)
+            tuning = yield from spec.tuner(chain, tune, False, None)
             return tuning._replace(choices="a start")
 
-        return dataclasses.replace(plan, tuner=tuner, warm_up=warm_up)
+        return dataclasses.replace(spec, tuner=tuner, warm_up=warm_up)
 
 
 def run(likelihood=None, checkpoint=None, executor=None, **options):

@@ -16,12 +16,12 @@ from pymc_mhext.target import Target
 from pymc_mhext.target.identity import digest, model_digest
 from pymc_mhext.target.likelihood import agree
 
-# Scopes of facts. The model's bind once a value is stored, and the run's once a chain has begun.
+# Scopes of metadata. The model's bind once a value is stored, and the run's once a chain has begun.
 _MODEL, _RUN = "model", "run"
 _WARM_UP = "warm-up"
 _VERIFYING_SECONDS = 0.25
 
-type Facts = dict[str, str]
+type Metadata = dict[str, str]
 
 
 class ChainIdentity(NamedTuple):
@@ -43,7 +43,9 @@ class Checkpoint:
     compute differently, so they must match only when the releases do.
     """
 
-    def __init__(self, path: Path, target: Target, settings: Facts, fingerprints: Facts) -> None:
+    def __init__(
+        self, path: Path, target: Target, settings: Metadata, fingerprints: Metadata
+    ) -> None:
         self._journal, self._target = Journal(path), target
         layout = target.layout
         shapes = [f"{slot.name}{list(slot.shape)}" for slot in layout.value_slots]
@@ -61,13 +63,13 @@ class Checkpoint:
 
     def claim(self) -> None:
         """Raise unless what the file holds is this run's. Do so before any other use."""
-        witnesses = self._journal.witnesses()
-        if not any(math.isfinite(value) for _, value in witnesses):
+        check_points = self._journal.check_points()
+        if not any(math.isfinite(value) for _, value in check_points):
             self._journal.clear()  # No chain could even start, so there is nothing to keep.
         else:
             self._require_match({})
-            self._verify(witnesses)
-            model = self._journal.facts(_MODEL)
+            self._verify(check_points)
+            model = self._journal.metadata(_MODEL)
             if model.get("noisy") == "yes":
                 self._warn(
                     "could not be verified, because the likelihood is noisy. Resuming is right "
@@ -79,7 +81,7 @@ class Checkpoint:
                     "wherever this release's sampler takes another path, the likelihood must be "
                     "recomputed. Each chain will log how often that was."
                 )
-                if self._journal.facts(_RUN):
+                if self._journal.metadata(_RUN):
                     self._note(_RUN, {})
         self._note(_MODEL, {"release": self._release})
 
@@ -93,17 +95,17 @@ class Checkpoint:
         """The journal, seed and start of a chain: those given, unless it has been run before."""
         # The file may have been removed, or used by another step, since this one was built.
         self._journal = Journal(self._journal.path)
-        if not (witnesses := self._journal.witnesses()):
+        if not (check_points := self._journal.check_points()):
             self._note(_MODEL, {"release": self._release})
-        self._require_match(_run_facts(chain, tune))
-        self._verify(witnesses[:1])  # So may data inside a Python likelihood have changed.
+        self._require_match(_run_metadata(chain, tune))
+        self._verify(check_points[:1])  # So may data inside a Python likelihood have changed.
         layout = self._target.layout
         if not chain.seeded and not layout.covers_model:
             self._warn(
                 "can resume this run only if every step has a checkpoint, since it has no seed. "
                 "Pass pm.sample(random_seed=...)."
             )
-        if stored := self._journal.facts(chain.name):
+        if stored := self._journal.metadata(chain.name):
             seed, own = int(stored["seed"]), slice(layout.value_size)
             stored_start = np.frombuffer(bytes.fromhex(stored["start"]))
             same = np.allclose(start[own], stored_start[own], rtol=1e-9, atol=0)
@@ -116,9 +118,9 @@ class Checkpoint:
         self, chain: ChainIdentity, seed: int, tune: int, start: Floats, noisy: bool
     ) -> None:
         """Bind the file to this run, now that one of its chains has a valid start."""
-        if noisy or "noisy" not in self._journal.facts(_MODEL):
+        if noisy or "noisy" not in self._journal.metadata(_MODEL):
             self._journal.note(_MODEL, {"noisy": "yes" if noisy else "no"})
-        self._note(_RUN, _run_facts(chain, tune))
+        self._note(_RUN, _run_metadata(chain, tune))
         self._journal.note(chain.name, {"seed": str(seed), "start": start.tobytes().hex()})
 
     def open_warm_up(
@@ -129,11 +131,11 @@ class Checkpoint:
         Processes that warm up side by side get different values from a noisy likelihood. So each
         keeps its own journal, and a chain stays with the one that it first finished or adopted.
         """
-        shared = self._journal.facts(_WARM_UP)
+        shared = self._journal.metadata(_WARM_UP)
         if "seed" not in shared:
             self._journal.note(_WARM_UP, {"seed": str(seed)})
         finished = shared.get(digest([start]), f"{_WARM_UP} of {chain.name}")
-        name = self._journal.facts(chain.name).get(_WARM_UP, finished)
+        name = self._journal.metadata(chain.name).get(_WARM_UP, finished)
         return JournalWriter(self._journal, name), int(shared.get("seed", seed))
 
     def note_warm_up(self, chain: ChainIdentity, journal: JournalWriter, start: Floats) -> None:
@@ -141,11 +143,11 @@ class Checkpoint:
         self._journal.note(chain.name, {_WARM_UP: journal.chain})
         self._journal.note(_WARM_UP, {digest([start]): journal.chain})
 
-    def _note(self, scope: str, more: Facts) -> None:
+    def _note(self, scope: str, more: Metadata) -> None:
         self._journal.note(scope, self._settings[scope] | self._fingerprints[scope] | more)
 
-    def _require_match(self, of_run: Facts) -> None:
-        model, run = self._journal.facts(_MODEL), self._journal.facts(_RUN)
+    def _require_match(self, of_run: Metadata) -> None:
+        model, run = self._journal.metadata(_MODEL), self._journal.metadata(_RUN)
         stored = model | run
         for name, value in (self._settings[_MODEL] | self._settings[_RUN] | of_run).items():
             if stored.get(name, value) != value:
@@ -157,7 +159,7 @@ class Checkpoint:
 
     def _verify(self, evaluations: Iterable[tuple[bytes, float]]) -> None:
         """Data inside a Python function is invisible to any hash, so compute some values again."""
-        noisy, began = self._journal.facts(_MODEL).get("noisy"), time.perf_counter()
+        noisy, began = self._journal.metadata(_MODEL).get("noisy"), time.perf_counter()
         for index, (point, stored) in enumerate(() if noisy == "yes" else evaluations):
             slow = time.perf_counter() - began > _VERIFYING_SECONDS
             if index and slow and math.isfinite(stored):
@@ -190,5 +192,5 @@ class Checkpoint:
         )
 
 
-def _run_facts(chain: ChainIdentity, tune: int) -> Facts:
+def _run_metadata(chain: ChainIdentity, tune: int) -> Metadata:
     return {"random_seed": str(chain.entropy) if chain.seeded else "none", "tune": str(tune)}

@@ -41,15 +41,15 @@ class Journal:
                     "pymc-mhext. Upgrade to read it."
                 )
 
-    def facts(self, scope: str) -> dict[str, str]:
+    def metadata(self, scope: str) -> dict[str, str]:
         """What was noted about the step, or about one chain."""
         with self._transaction() as db:
             return dict(db.execute("SELECT name, value FROM facts WHERE scope = ?", (scope,)))
 
-    def note(self, scope: str, facts: dict[str, str]) -> None:
-        """Store facts, replacing any of the same name."""
+    def note(self, scope: str, metadata: dict[str, str]) -> None:
+        """Store entries, replacing any of the same name."""
         with self._transaction() as db:
-            rows = [(scope, *fact) for fact in facts.items()]
+            rows = [(scope, *entry) for entry in metadata.items()]
             db.executemany("INSERT OR REPLACE INTO facts VALUES (?, ?, ?)", rows)
 
     def evaluations(self, chain: str) -> list[tuple[bytes, float]]:
@@ -58,7 +58,7 @@ class Journal:
         with self._transaction() as db:
             return _restore_nans(db.execute(query, (chain,)))
 
-    def witnesses(self) -> list[tuple[bytes, float]]:
+    def check_points(self) -> list[tuple[bytes, float]]:
         """Evaluations that would show a changed likelihood, the most telling first.
 
         They are the latest of each sort (finite, NaN and infinite), and the earliest finite one.
@@ -71,7 +71,7 @@ class Journal:
             return _restore_nans(dict(row for q in queries for row in db.execute(q)).items())
 
     def clear(self) -> None:
-        """Remove every fact and evaluation."""
+        """Remove all metadata and evaluations."""
         with self._transaction() as db:
             db.execute("DELETE FROM facts")
             db.execute("DELETE FROM evaluations")

@@ -10,7 +10,7 @@ from pymc_mhext.chain import Chain
 from pymc_mhext.steps.arguments import choose_variables, read_count
 from pymc_mhext.steps.base import MetropolisHastings
 from pymc_mhext.steps.earlier_run import EarlierRun
-from pymc_mhext.steps.plan import Plan
+from pymc_mhext.steps.spec import SamplerSpec
 from pymc_mhext.steps.start import is_default_start, jitter_start, move_to_first
 from pymc_mhext.target import Target
 from pymc_mhext.warmup.learner import Learner
@@ -81,7 +81,7 @@ class AdaptiveMH(MetropolisHastings):
         steps = None if steps_per_draw == "auto" else steps_per_draw
         super().__init__(model, variables, "unconstrained", steps, **options)
 
-    def _make_plan(self, target: Target) -> Plan:
+    def _make_spec(self, target: Target) -> SamplerSpec:
         layout, start = target.layout, self._start
         fitted = fitted_elements(layout)
         draws, earlier = None, None
@@ -97,7 +97,7 @@ class AdaptiveMH(MetropolisHastings):
                 jitter_start(chain)
             return Learner(chain, tune, self._steps, self._calls).tuner(earlier)
 
-        return Plan(
+        return SamplerSpec(
             target,
             repertoire_tallies(layout),
             tuner,

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NoReturn
 import psutil
 import pymc as pm
 import pytensor
+from pymc.step_methods import CompoundStep
 from pytensor.graph.basic import Variable
 
 from pymc_mhext import pickling
@@ -23,22 +24,22 @@ from pymc_mhext.steps.arguments import (
     read_path,
     unknown_keyword,
 )
+from pymc_mhext.steps.draw_buffer import DrawBuffer
 from pymc_mhext.steps.host import HostedStep, Roster, Stats, identify_chain
 from pymc_mhext.steps.output import Output
-from pymc_mhext.steps.plan import Plan, warn_of_costly_deterministics
-from pymc_mhext.steps.run import Run
 from pymc_mhext.steps.sampling_run import ChainSetup, SamplingRun
+from pymc_mhext.steps.spec import SamplerSpec, warn_of_costly_deterministics
 from pymc_mhext.steps.start import is_default_start
 from pymc_mhext.target import Layout, Space, Target
 from pymc_mhext.target.identity import density_sources
 from pymc_mhext.target.variables import list_names
 
 _TRACE_COPIES = 2  # PyMC holds each chain's statistics, and then stacks them.
-_BOUND_TO_PROCESS = ("_plan", "_output", "_checkpoint", "_run", "_draws")
+_BOUND_TO_PROCESS = ("_spec", "_output", "_checkpoint", "_run", "_draws")
 
 
 class MetropolisHastings(HostedStep):
-    """Everything that the three steps share. A subclass reads its arguments and makes a plan."""
+    """Everything that the three steps share. A subclass reads its arguments and makes a spec."""
 
     kind: ClassVar[str]
 
@@ -63,7 +64,7 @@ class MetropolisHastings(HostedStep):
             if path := read_path(options.get("checkpoint")):
                 own["checkpoint"] = f"{path}.{model.free_RVs.index(variable)}"
             steps.append(cls([variable], **options | own))
-        return pm.CompoundStep(steps)
+        return CompoundStep(steps)
 
     def __init__(
         self,
@@ -108,18 +109,18 @@ class MetropolisHastings(HostedStep):
         self._sources = [variable.name for variable in density_sources(self.model)]
         self._run: SamplingRun | None = None
         self._setup: ChainSetup | None = None
-        self._draws: Run | None = None  # Of the chain that is under way.
+        self._draws: DrawBuffer | None = None  # Of the chain that is under way.
         self._was_stale = False
         self._float = pytensor.config.floatX  # A spawned worker would have the default.
 
         self._compile(validate=True)
-        self._shapes = [slot.shape for slot in self._plan.target.layout.value_slots]
+        self._shapes = [slot.shape for slot in self._spec.target.layout.value_slots]
         self._declare_statistics(self._output.shapes)
-        warn_of_costly_deterministics(self._plan.target)
+        warn_of_costly_deterministics(self._spec.target)
         roster.unused.add(self)
 
     @abstractmethod
-    def _make_plan(self, target: Target) -> Plan:
+    def _make_spec(self, target: Target) -> SamplerSpec:
         """Choose the moves. Called again in a spawned process, and when the data changes."""
 
     def setup_chain(self, rng: Any, tune: int, draws: int) -> None:
@@ -156,14 +157,14 @@ class MetropolisHastings(HostedStep):
         # A later step may now have this one's name, as when a notebook cell is run again.
         Roster.of(self.model).unused.discard(self)
 
-    def _begin_chain(self, point: Point) -> Run:
+    def _begin_chain(self, point: Point) -> DrawBuffer:
         if self._setup is None:
             self.setup_chain(self.rng, 1000 * self.tune, 0)
-        elif self._plan is None:  # PyMC's population samplers pickle a step after its setup.
+        elif self._spec is None:  # PyMC's population samplers pickle a step after its setup.
             self._follow_model()
         assert self._setup is not None
         Roster.of(self.model).close()
-        plan, layout, (_, tune, draws, order) = self._plan, self._plan.target.layout, self._setup
+        spec, layout, (_, tune, draws, order) = self._spec, self._spec.target.layout, self._setup
         if set(point) != set(layout.default_point):
             raise ValueError(
                 f"The step {self.name!r} belongs to a model of {list_names(self.model.free_RVs)}, "
@@ -171,11 +172,11 @@ class MetropolisHastings(HostedStep):
             )
         self._run = self._run or SamplingRun(1, self._executor)
         seed, start = int(self.rng.integers(2**63)), layout.flatten(point)
-        chain, warmed = self._run.begin_chain(plan, self._checkpoint, self._setup, seed, start)
+        chain, warmed = self._run.begin_chain(spec, self._checkpoint, self._setup, seed, start)
         disperse = bool(self._jitter and tune and is_default_start(chain))
         self._output.order = order
-        tuner = plan.tuner(chain, tune, disperse, warmed)
-        self._draws = Run(chain, self._output, tuner, tune, draws, plan.data)
+        tuner = spec.tuner(chain, tune, disperse, warmed)
+        self._draws = DrawBuffer(chain, self._output, tuner, tune, draws, spec.data)
         return self._draws
 
     def _end_chain(self) -> None:
@@ -183,7 +184,7 @@ class MetropolisHastings(HostedStep):
         if self._run is not None:
             if draws is not None and draws.finished:
                 self._run.sequence.end_chain()
-            self._run.close_ledgers()
+            self._run.close_caches()
 
     def _fail(self, error: BaseException) -> NoReturn:
         self._end_chain()
@@ -192,27 +193,27 @@ class MetropolisHastings(HostedStep):
         self._raise(error)
 
     def _compile(self, validate: bool) -> None:
-        """Make the plan, and if asked, test the checkpoint and the proposal against it."""
+        """Make the spec, and if asked, test the checkpoint and the proposal against it."""
         with pytensor.config.change_flags(floatX=self._float):
             target = Target(Layout(self.model, self._variables, self._space))
-            plan, checkpoint = self._make_plan(target), None
+            spec, checkpoint = self._make_spec(target), None
         if self._checkpoint_path is not None:
             settings = {"step": type(self).__name__, "steps_per_draw": str(self._steps or "auto")}
-            settings |= {"jitter": str(self._jitter), **plan.settings}
-            checkpoint = Checkpoint(self._checkpoint_path, target, settings, plan.fingerprints)
+            settings |= {"jitter": str(self._jitter), **spec.settings}
+            checkpoint = Checkpoint(self._checkpoint_path, target, settings, spec.fingerprints)
             if validate:
                 checkpoint.claim()
-        if validate and self._check and plan.check is not None:
+        if validate and self._check and spec.check is not None:
             pilot = SamplingRun(1, self._executor)
             try:
-                plan.check(pilot.open_ledger(plan, checkpoint.open_pilot() if checkpoint else None))
+                spec.check(pilot.open_cache(spec, checkpoint.open_pilot() if checkpoint else None))
             finally:
-                pilot.close_ledgers()
-        rows = (self._steps or 1) * plan.sweep if self._record else 0
+                pilot.close_caches()
+        rows = (self._steps or 1) * spec.sweep if self._record else 0
         self._output = Output(
-            self.name, target.layout, plan.tallies, rows, plan.evidence(), plan.learns
+            self.name, target.layout, spec.tallies, rows, spec.evidence(), spec.learns
         )
-        self._plan, self._checkpoint = plan, checkpoint
+        self._spec, self._checkpoint = spec, checkpoint
 
     def _follow_model(self) -> None:
         if [variable.name for variable in density_sources(self.model)] != self._sources:
@@ -220,11 +221,11 @@ class MetropolisHastings(HostedStep):
                 f"The model has gained a variable or a Potential since the step {self.name!r} was "
                 "built, which it would ignore. Build the step after the whole model."
             )
-        if self._plan is None:  # The step has been pickled.
+        if self._spec is None:  # The step has been pickled.
             self._compile(validate=self._was_stale)
-        elif self._plan.data.changed():
+        elif self._spec.data.changed():
             self._compile(validate=True)
-        if [slot.shape for slot in self._plan.target.layout.value_slots] != self._shapes:
+        if [slot.shape for slot in self._spec.target.layout.value_slots] != self._shapes:
             raise ValueError(
                 f"New data has changed the shape of a variable since the step {self.name!r} was "
                 "built. Build the step again."
@@ -242,7 +243,7 @@ class MetropolisHastings(HostedStep):
     def __reduce__(self) -> Any:
         if self._executor is not None:
             raise _executor_in_another_process()
-        stale = self._was_stale if self._plan is None else bool(self._plan.data.changed())
+        stale = self._was_stale if self._spec is None else bool(self._spec.data.changed())
         state = vars(self) | dict.fromkeys(_BOUND_TO_PROCESS) | {"_was_stale": stale}
         pickling.send_functions_by_value(state)
         # The state is left to the caller's pickler, so that a model pickled beside it stays ours.

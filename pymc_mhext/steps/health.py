@@ -91,10 +91,10 @@ class Health:
         findings = diagnose(step, self._is_slow(step))
         problems = [finding.text for finding in findings if finding.is_problem]
         notes = []
-        if chain.ledger is not None and chain.ledger.stored:
+        if chain.cache is not None and chain.cache.stored:
             notes.append(
-                f"{self._name}: The checkpoint held {chain.ledger.stored:,} likelihood values for "
-                f"this chain, and {chain.ledger.computed:,} more were computed."
+                f"{self._name}: The checkpoint held {chain.cache.stored:,} likelihood values for "
+                f"this chain, and {chain.cache.computed:,} more were computed."
             )
         return " ".join([*problems, *notes]), "warn" if problems else "info"
 

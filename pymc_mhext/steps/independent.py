@@ -7,7 +7,7 @@ import pymc as pm
 
 from pymc_mhext.approximation.mixture_em import with_defensive_components
 from pymc_mhext.chain import Chain
-from pymc_mhext.evaluation.ledger import Ledger
+from pymc_mhext.evaluation.cache import EvaluationCache
 from pymc_mhext.kernel.move import Move, MoveInfo
 from pymc_mhext.moves.mixture import independence_move
 from pymc_mhext.proposals.checks import check_proposals
@@ -17,7 +17,7 @@ from pymc_mhext.stats import Kind
 from pymc_mhext.steps.arguments import choose_variables, read_count, read_space
 from pymc_mhext.steps.base import MetropolisHastings
 from pymc_mhext.steps.earlier_run import EarlierRun, is_run
-from pymc_mhext.steps.plan import Plan
+from pymc_mhext.steps.spec import SamplerSpec
 from pymc_mhext.steps.start import is_default_start, move_to_first
 from pymc_mhext.target import Space, Target
 from pymc_mhext.target.variables import keeps_sum, list_names
@@ -84,12 +84,12 @@ class IndependentMH(MetropolisHastings):
         self._count = read_count("steps_per_draw", steps_per_draw)
         super().__init__(model, variables, space, self._count, **options)
 
-    def _make_plan(self, target: Target) -> Plan:
+    def _make_spec(self, target: Target) -> SamplerSpec:
         if isinstance(self._proposal, EarlierRun):
             return self._fitted(target, self._proposal)
         return self._users_own(target)
 
-    def _fitted(self, target: Target, run: EarlierRun) -> Plan:
+    def _fitted(self, target: Target, run: EarlierRun) -> SamplerSpec:
         layout, elements = target.layout, np.arange(target.layout.size)
         if tied := [slot for slot in layout.slots if keeps_sum(slot.variable)]:
             raise ValueError(
@@ -105,9 +105,9 @@ class IndependentMH(MetropolisHastings):
             return self._repeat(chain, independence_move(mixture, elements, layout.integers), tune)
 
         tallies = [MoveInfo(Kind.INDEPENDENCE, layout.size)]
-        return Plan(target, tallies, tuner, fingerprints={"proposal": run.digest()})
+        return SamplerSpec(target, tallies, tuner, fingerprints={"proposal": run.digest()})
 
-    def _users_own(self, target: Target) -> Plan:
+    def _users_own(self, target: Target) -> SamplerSpec:
         proposals = independence_proposals(self._proposal, target.layout)
 
         def tuner(chain: Chain, tune: int, disperse: bool, warmed: Any) -> Tuner:
@@ -115,11 +115,11 @@ class IndependentMH(MetropolisHastings):
             own = [p.for_chain(chain.rng, chain.counters) if p.for_chain else p for p in proposals]
             return self._repeat(chain, joint_move(own, Kind.INDEPENDENCE), tune)
 
-        def check(ledger: Ledger | None) -> None:
+        def check(cache: EvaluationCache | None) -> None:
             check_proposals(proposals, target, walk=False)
-            check_support(proposals, target, ledger)
+            check_support(proposals, target, cache)
 
-        return Plan(
+        return SamplerSpec(
             target,
             [MoveInfo(Kind.INDEPENDENCE, target.layout.size)],
             tuner,

@@ -20,7 +20,7 @@ from pymc_mhext.steps.arguments import (
     read_space,
 )
 from pymc_mhext.steps.base import MetropolisHastings
-from pymc_mhext.steps.plan import Plan
+from pymc_mhext.steps.spec import SamplerSpec
 from pymc_mhext.steps.start import jitter_start
 from pymc_mhext.target import Space, Target
 from pymc_mhext.target.identity import digest
@@ -116,10 +116,10 @@ class RandomWalkMH(MetropolisHastings):
             model, variables, space if given else "unconstrained", self._count, **options
         )
 
-    def _make_plan(self, target: Target) -> Plan:
+    def _make_spec(self, target: Target) -> SamplerSpec:
         return self._users_walk(target) if self._given == "proposal" else self._normal_walk(target)
 
-    def _users_walk(self, target: Target) -> Plan:
+    def _users_walk(self, target: Target) -> SamplerSpec:
         proposals = walk_proposals(self._setting, target.layout, self._symmetric)
 
         def tuner(chain: Chain, tune: int, disperse: bool, warmed: Any) -> Tuner:
@@ -129,7 +129,7 @@ class RandomWalkMH(MetropolisHastings):
             yield Window(tune, self._count)
             return WarmupResult(self._count)
 
-        return Plan(
+        return SamplerSpec(
             target,
             [MoveInfo(Kind.WALK, target.layout.size)],
             tuner,
@@ -141,7 +141,7 @@ class RandomWalkMH(MetropolisHastings):
             fingerprints=fingerprint(proposals, target.layout) if self._checkpoint_path else {},
         )
 
-    def _normal_walk(self, target: Target) -> Plan:
+    def _normal_walk(self, target: Target) -> SamplerSpec:
         layout, root = target.layout, None
         for slot in layout.slots:
             if layout.free_size(slot) < slot.size:
@@ -163,7 +163,7 @@ class RandomWalkMH(MetropolisHastings):
             cheap = layout.covers_model and not target.calls_python
             return sweep.tuned(tune, self._count, may_rehearse=disperse and cheap)
 
-        return Plan(
+        return SamplerSpec(
             target,
             sweep_tallies(layout, None if self._adapt else scales),
             tuner,

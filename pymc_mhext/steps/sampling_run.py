@@ -8,13 +8,13 @@ import numpy as np
 
 from pymc_mhext.arrays import Floats
 from pymc_mhext.chain import Chain
+from pymc_mhext.evaluation.cache import EvaluationCache
 from pymc_mhext.evaluation.checkpoint import ChainIdentity, Checkpoint
 from pymc_mhext.evaluation.journal import JournalWriter
-from pymc_mhext.evaluation.ledger import Ledger
 from pymc_mhext.evaluation.workers import Workers
 from pymc_mhext.kernel.state import Counter
 from pymc_mhext.steps.host import ChainSequence
-from pymc_mhext.steps.plan import Plan
+from pymc_mhext.steps.spec import SamplerSpec
 from pymc_mhext.steps.start import start_chain
 
 _WARM_UP_KEY = 2**32 - 1  # In the place of a chain's number, so that no chain shares its stream.
@@ -41,24 +41,29 @@ class SamplingRun:
 
     def __init__(self, chains: int, executor: Executor | None) -> None:
         self.sequence, self._executor = ChainSequence(chains), executor
-        self._plan: Plan | None = None
+        self._spec: SamplerSpec | None = None
         self._workers: Workers | None = None
         self._warm_ups: dict[Hashable, _WarmUp] = {}
-        self._open: list[Ledger] = []
+        self._open: list[EvaluationCache] = []
 
     def begin_chain(
-        self, plan: Plan, checkpoint: Checkpoint | None, setup: ChainSetup, seed: int, start: Floats
+        self,
+        spec: SamplerSpec,
+        checkpoint: Checkpoint | None,
+        setup: ChainSetup,
+        seed: int,
+        start: Floats,
     ) -> tuple[Chain, Any]:
-        """A chain at its start, and the result of the warm-up, if the plan has one."""
+        """A chain at its start, and the result of the warm-up, if the spec has one."""
         journal = None
         if checkpoint is not None:
             journal, seed, start = checkpoint.open_chain(setup.identity, seed, setup.tune, start)
-        chain = self._started(plan, journal, seed, start)
+        chain = self._started(spec, journal, seed, start)
         if checkpoint is not None:
             checkpoint.note_chain(setup.identity, seed, setup.tune, start, chain.noisy)
-        if plan.warm_up is None:
+        if spec.warm_up is None:
             return chain, None
-        warm_up = self._warm_up(plan, checkpoint, setup, start, chain)
+        warm_up = self._warm_up(spec, checkpoint, setup, start, chain)
         # Each chain answers for the warm-up, whichever of them happened to run it.
         chain.counters[Counter.CALLS] += warm_up.calls
         chain.counters[Counter.NANS] += warm_up.nans
@@ -67,47 +72,56 @@ class SamplingRun:
             self._warm_ups.clear()
         return chain, warm_up.result
 
-    def open_ledger(self, plan: Plan, journal: JournalWriter | None) -> Ledger | None:
+    def open_cache(
+        self, spec: SamplerSpec, journal: JournalWriter | None
+    ) -> EvaluationCache | None:
         """What answers a chain's likelihood calls, unless the kernel can make them itself."""
-        if plan is not self._plan:  # The first chain, or the data has changed since the last.
-            self._plan, self._warm_ups = plan, {}
+        if spec is not self._spec:  # The first chain, or the data has changed since the last.
+            self._spec, self._warm_ups = spec, {}
             if self._executor is not None:
-                self._workers = Workers(self._executor, plan.target.log_likelihood)
-        if self._workers is None and journal is None and not plan.target.draws_noise:
+                self._workers = Workers(self._executor, spec.target.log_likelihood)
+        if self._workers is None and journal is None and not spec.target.draws_noise:
             return None
-        self._open.append(Ledger(plan.target, self._workers, journal))
+        self._open.append(EvaluationCache(spec.target, self._workers, journal))
         return self._open[-1]
 
-    def close_ledgers(self) -> None:
+    def close_caches(self) -> None:
         """Stop the queued calls, and save those that have finished."""
         while self._open:
             self._open.pop().close()
 
-    def _started(self, plan: Plan, journal: JournalWriter | None, seed: int, at: Floats) -> Chain:
-        ledger = self.open_ledger(plan, journal)
-        chain = Chain(plan.target, plan.tallies, np.random.SeedSequence(seed), ledger)
+    def _started(
+        self, spec: SamplerSpec, journal: JournalWriter | None, seed: int, at: Floats
+    ) -> Chain:
+        cache = self.open_cache(spec, journal)
+        chain = Chain(spec.target, spec.tallies, np.random.SeedSequence(seed), cache)
         start_chain(chain, at)
         return chain
 
     def _warm_up(
-        self, plan: Plan, checkpoint: Checkpoint | None, setup: ChainSetup, start: Floats, by: Chain
+        self,
+        spec: SamplerSpec,
+        checkpoint: Checkpoint | None,
+        setup: ChainSetup,
+        start: Floats,
+        by: Chain,
     ) -> _WarmUp:
         """It depends on the run's root seed, never on the chain, so each process finds the same."""
-        assert plan.warm_up is not None
+        assert spec.warm_up is not None
         root = np.random.SeedSequence(setup.identity.entropy, spawn_key=(_WARM_UP_KEY, setup.order))
         seed, journal = int(root.generate_state(1, np.uint64)[0]), None
         if checkpoint is not None:
             journal, seed = checkpoint.open_warm_up(setup.identity, seed, start)
         key = (start.tobytes(), journal and journal.chain)
         if key not in self._warm_ups:
-            chain = self._started(plan, journal, seed, start)
-            result = plan.warm_up(chain, setup.tune)
+            chain = self._started(spec, journal, seed, start)
+            result = spec.warm_up(chain, setup.tune)
             nans = int(chain.counters[Counter.NANS])
             self._warm_ups[key] = _WarmUp(result, chain.calls, nans, chain.nan_example.copy())
-            if chain.ledger is not None and by.ledger is not None:
+            if chain.cache is not None and by.cache is not None:
                 self._open.pop().close()
-                by.ledger.stored += chain.ledger.stored
-                by.ledger.computed += chain.ledger.computed
+                by.cache.stored += chain.cache.stored
+                by.cache.computed += chain.cache.computed
         if checkpoint is not None and journal is not None:
             checkpoint.note_warm_up(setup.identity, journal, start)
         return self._warm_ups[key]

@@ -8,7 +8,7 @@ import numpy as np
 from pymc_mhext.approximation.mixture import blend
 from pymc_mhext.arrays import Flags, Floats
 from pymc_mhext.chain import Chain
-from pymc_mhext.evaluation.ledger import Ledger
+from pymc_mhext.evaluation.cache import EvaluationCache
 from pymc_mhext.moves.mixture import independence_move
 from pymc_mhext.proposals.user import UserProposal
 from pymc_mhext.target import Layout, Target
@@ -23,7 +23,9 @@ _POINTS = 20_000
 _SCALES = np.geomspace(0.1, 30, 6)
 
 
-def check_support(proposals: list[UserProposal], target: Target, ledger: Ledger | None) -> None:
+def check_support(
+    proposals: list[UserProposal], target: Target, cache: EvaluationCache | None
+) -> None:
     """Raise ``ValueError`` if the posterior has real mass where a proposal has no density."""
     rng = np.random.default_rng(0)
     layout = target.layout
@@ -33,7 +35,7 @@ def check_support(proposals: list[UserProposal], target: Target, ledger: Ledger 
         draws = proposal.sample(draws, rng)
     probes = _probes(target, draws, start, rng)
     if gaps := [proposal for proposal in proposals if _unreachable(proposal, probes, rng).any()]:
-        _weigh_gaps(gaps, target, ledger, np.vstack([start, draws]))
+        _weigh_gaps(gaps, target, cache, np.vstack([start, draws]))
 
 
 def _probes(target: Target, draws: Floats, start: Floats, rng: np.random.Generator) -> Floats:
@@ -63,14 +65,14 @@ def _unreachable(proposal: UserProposal, states: Floats, rng: np.random.Generato
 
 
 def _weigh_gaps(
-    gaps: list[UserProposal], target: Target, ledger: Ledger | None, starts: Floats
+    gaps: list[UserProposal], target: Target, cache: EvaluationCache | None, starts: Floats
 ) -> None:
     layout, rng, whole = target.layout, np.random.default_rng(0), target
     if not layout.covers_model or any(layout.free_size(s) < s.size for s in layout.slots):
         # What counts is the mass over all the variables, and the pilot needs room to move.
         variables = [layout.model.values_to_rvs[slot.variable] for slot in layout.value_slots]
-        whole, ledger = Target(Layout(layout.model, variables, "unconstrained")), None
-    chain = Chain(whole, repertoire_tallies(whole.layout), np.random.SeedSequence(0), ledger)
+        whole, cache = Target(Layout(layout.model, variables, "unconstrained")), None
+    chain = Chain(whole, repertoire_tallies(whole.layout), np.random.SeedSequence(0), cache)
     if not _start(chain, layout.values_from_states(starts)):
         return  # The step's own chain will say why it cannot start.
 

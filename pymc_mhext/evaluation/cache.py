@@ -12,7 +12,7 @@ from pymc_mhext.native.routine import Pair, Rng, python_routine
 from pymc_mhext.target import Target
 
 
-class Ledger:
+class EvaluationCache:
     """Stands in for the likelihood, and answers from a checkpoint or from workers when it can.
 
     The calls at a point are handed out once each, in the order they began. So a chain sees what it

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pymc_mhext.arrays import Floats
-from pymc_mhext.evaluation.ledger import Ledger
+from pymc_mhext.evaluation.cache import EvaluationCache
 from pymc_mhext.kernel.loop import Loop, Parts
 from pymc_mhext.kernel.state import Counter
 from pymc_mhext.native.routine import Pair, Rng, addresses, python_routine
@@ -18,7 +18,7 @@ _LONGEST_HORIZON = 4096  # Transitions.
 _WORTH_A_CALL = 0.03  # The least chance of being needed for which a candidate is evaluated.
 
 
-class Lookahead:
+class Prefetcher:
     """A dry run of the chain, in which every candidate not yet evaluated is taken to be rejected.
 
     Independence candidates come out right unless the choice of move depends on the state. A walk's
@@ -28,13 +28,13 @@ class Lookahead:
     def __init__(
         self,
         parts: Parts,
-        ledger: Ledger,
+        cache: EvaluationCache,
         snapshot: Callable[[], Any],
         restore: Callable[[Any], None],
     ) -> None:
-        assert ledger.workers is not None
+        assert cache.workers is not None
         state, kernel, buffers = parts
-        self._ledger, self._workers = ledger, ledger.workers
+        self._cache, self._workers = cache, cache.workers
         self._snapshot, self._restore = snapshot, restore
         self._counters, self._moves = state.counters, state.moves
         self._routine = python_routine(self._guess)
@@ -47,12 +47,12 @@ class Lookahead:
 
     def prepare(self, wanted: int, promised: int) -> int:
         """Queue the coming candidates, and return how many transitions may now be made."""
-        if self._foreseen == 0 or self._ledger.surprised:
-            self._foreseen = self._plan(wanted + promised)
+        if self._foreseen == 0 or self._cache.surprised:
+            self._foreseen = self._request(wanted + promised)
         self._foreseen -= 1
         return 1  # After any transition, the chain may turn out to have left the dry run's path.
 
-    def _plan(self, to_come: int) -> int:
+    def _request(self, to_come: int) -> int:
         """Request candidates. Returns how many transitions can pass before a new plan is due."""
         reach = 4 * self._workers.depth if self._independent else self._workers.width + 1
         horizon = self._dry_run(min(to_come, reach, _LONGEST_HORIZON))
@@ -74,7 +74,7 @@ class Lookahead:
             elif kind == Kind.INDEPENDENCE and reason == Reason.ACCEPTED:
                 # From wherever else it is, the chain may well accept this candidate too.
                 chance += (1 - chance) * acceptance[kind]
-        self._ledger.request(needed, [point for *_, point in sorted(guesses)])
+        self._cache.request(needed, [point for *_, point in sorted(guesses)])
         return max(lasts, 1)
 
     def _dry_run(self, transitions: int) -> int:
@@ -104,7 +104,7 @@ class Lookahead:
 
     def _guess(self, x: Floats, y: Floats, rng: Rng) -> Pair:
         point = x.tobytes()
-        value = self._ledger.peek(point, self._visits[point])
+        value = self._cache.peek(point, self._visits[point])
         self._visits[point] += 1
         self._asked.append((int(self._counters[Counter.POSITION]), point, value is not None))
         return -np.inf if value is None else value, 0.0

@@ -24,7 +24,7 @@ class _Unsettled(NamedTuple):
     remaining: Iterator[int]
 
 
-class Run:
+class DrawBuffer:
     """One chain of one ``pm.sample`` call.
 
     A step that moves every variable makes draws ahead, and hands them out for as long as it is
@@ -84,8 +84,8 @@ class Run:
             self._settle()
             if self._data is not None:
                 self._data.require_unchanged()
-            if self.chain.ledger is not None:
-                self.chain.ledger.close()
+            if self.chain.cache is not None:
+                self.chain.cache.close()
             closing, level = self._health.closing_message()
             message = f"{message} {closing}".strip()
         if message:

@@ -8,7 +8,7 @@ from typing import Any
 from pytensor.graph.basic import Variable
 
 from pymc_mhext.chain import Chain
-from pymc_mhext.evaluation.ledger import Ledger
+from pymc_mhext.evaluation.cache import EvaluationCache
 from pymc_mhext.kernel.move import MoveInfo
 from pymc_mhext.native.python_ops import python_ops
 from pymc_mhext.stats import Evidence
@@ -20,7 +20,7 @@ from pymc_mhext.warmup.windows import Tuner
 
 
 @dataclass
-class Plan:
+class SamplerSpec:
     """A step's moves on one compiled target."""
 
     target: Target
@@ -31,7 +31,9 @@ class Plan:
     # What is learned once for all chains, from a started chain of its own and the tuning draws.
     warm_up: Callable[[Chain, int], Any] | None = None
     sweep: int = 1  # The transitions that `steps_per_draw` counts as one.
-    check: Callable[[Ledger | None], None] | None = None  # Raises if the proposal is unsafe.
+    check: Callable[[EvaluationCache | None], None] | None = (
+        None  # Raises if the proposal is unsafe.
+    )
     learns: bool = False  # Whether its statistics say what the warm-up found.
     normalised: bool = True  # Whether the independence proposal is known to integrate to one.
     draws_all: bool = True  # Whether it covers all of the step's variables.
