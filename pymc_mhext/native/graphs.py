@@ -24,12 +24,13 @@ from pytensor.tensor.type import DenseTensorType
 
 from pymc_mhext.native import routine as routines
 from pymc_mhext.native.cache import stamp
+from pymc_mhext.native.indices import BOUNDS_REWRITE, raise_for_fixed_strays
 from pymc_mhext.native.python_ops import route_through_python
 from pymc_mhext.native.routine import Routine, keep_callees_private, locate, stream_address
 from pymc_mhext.native.vector_math import VECTOR_REWRITES
 
 _MODE = NUMBA.including("random_make_inplace", "local_check_parameter_to_ninf_switch").register(
-    *VECTOR_REWRITES
+    BOUNDS_REWRITE, *VECTOR_REWRITES
 )
 _SMALL = 8  # Arrays up to this size may be shapes or axes, which the compiler needs to see.
 _STAMP = stamp(routines.__file__)  # Generated code calls that module, which its text does not show.
@@ -46,7 +47,7 @@ def compile_graph(
     """A routine that returns up to two scalars, and may write a vector into ``y[at:]``.
 
     The values that ``pm.Data`` holds now are compiled in. Every random node draws from the
-    routine's generator.
+    routine's generator. An index that is out of range raises, unless it was given to ``confine``.
     """
     outputs = [pt.cast(scalar, "float64") for scalar in returns]
     outputs += [] if writes is None else [writes]
@@ -65,7 +66,12 @@ def compile_graph(
             arrays.append(argument)
     lines = [f"out = graph({', '.join(arguments)})"]
     if len(outputs) > scalars:
-        lines += [f"for i in range(len(out[{scalars}])):", f"    y[{at} + i] = out[{scalars}][i]"]
+        lines += [
+            f"if {at} + len(out[{scalars}]) > len(y):",
+            "    raise IndexError('An expression has more elements than the variables it is for.')",
+            f"for i in range(len(out[{scalars}])):",
+            f"    y[{at} + i] = out[{scalars}][i]",
+        ]
     for position in range(len(outputs), len(graph.outputs)):
         # A graph that drew from a copy of the generator would repeat its draws for ever.
         lines += [
@@ -92,10 +98,9 @@ def _rewrite(
             inputs[replacements[shared]] = "rng"
             continue
         value = shared.get_value()
-        if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.ndim == 0:
-            # As an input, a new value of this scalar needs no new machine code.
+        if isinstance(value, np.ndarray) and _stays_input(shared, value):
             replacements[shared] = shared.type()
-            inputs[replacements[shared]] = value
+            inputs[replacements[shared]] = np.array(value, order="C")
         else:
             replacements[shared] = shared.type.make_constant(value)
     if replacements:
@@ -105,7 +110,18 @@ def _rewrite(
     add_supervisor_to_fgraph(graph, specs, accept_inplace=True)
     with pytensor.config.change_flags(mode=_MODE, traceback__limit=0):
         _MODE.optimizer.rewrite(graph)
+    raise_for_fixed_strays(graph)
     return graph, list(inputs.values())
+
+
+def _stays_input(shared: SharedVariable, value: np.ndarray) -> bool:
+    """Whether data is better not made a constant."""
+    if value.ndim == 0:
+        return value.dtype.kind == "f"  # A new value then needs no new machine code.
+    # A constant's one row would be broadcast against many, which PyMC refuses as a mistake.
+    return any(
+        n == 1 != declared for n, declared in zip(value.shape, shared.type.shape, strict=True)
+    )
 
 
 def _lift_constants(graph: FunctionGraph) -> list[np.ndarray]:

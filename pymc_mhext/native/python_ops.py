@@ -7,14 +7,19 @@ import numba
 import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.simulator import SimulatorRV
+from pymc.ode import DifferentialEquation
 from pytensor.compile.ops import FromFunctionOp
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import HasInnerGraph, Op
 from pytensor.graph.traversal import applys_between
+from pytensor.link.jax.ops import JAXOp
 from pytensor.link.numba.dispatch import basic as dispatch
+from pytensor.link.numba.dispatch.optimize.scalar_minimize import minimize_options
+from pytensor.link.numba.dispatch.optimize.scalar_root import root_options
 from pytensor.link.numba.dispatch.random import numba_core_rv_funcify
 from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.optimize import MinimizeScalarOp, RootScalarOp, ScipyWrapperOp
 from pytensor.tensor.random.op import RandomVariableWithCoreShape
 from pytensor.tensor.type import DenseTensorType
 
@@ -22,6 +27,9 @@ from pymc_mhext.native.cache import stamp
 from pymc_mhext.native.routine import call_python
 
 _STAMP = stamp(__file__)
+# Each of these calls one PyTensor function of its own, which keeps its inputs between calls.
+_SOLVERS = (DifferentialEquation, ScipyWrapperOp)
+_WRAPPERS = (FromFunctionOp, JAXOp, *_SOLVERS)
 
 
 def python_ops(outputs: Iterable[Variable]) -> set[Op]:
@@ -29,18 +37,29 @@ def python_ops(outputs: Iterable[Variable]) -> set[Op]:
     return {op for node in applys_between([], list(outputs)) for op in _user_code(node.op)}
 
 
+def are_thread_safe(ops: Iterable[Op]) -> bool:
+    """Whether threads may run these at once, as far as the libraries' own operations go."""
+    return not any(isinstance(op, _SOLVERS) for op in ops)
+
+
 def _user_code(op: Op) -> set[Op]:
     if isinstance(op, Blockwise):
         return _user_code(op.core_op)
+    is_foreign = type(op).__module__.partition(".")[0] not in ("pytensor", "pymc")
+    if isinstance(op, _WRAPPERS) and not _has_numba_version(op):
+        return {op}
     if isinstance(op, HasInnerGraph):
         return python_ops(op.inner_outputs)
-    is_foreign = type(op).__module__.partition(".")[0] not in ("pytensor", "pymc")
-    if isinstance(op, FromFunctionOp | SimulatorRV) or (is_foreign and not _has_numba_version(op)):
+    if isinstance(op, SimulatorRV) or (is_foreign and not _has_numba_version(op)):
         return {op}
     return set()
 
 
 def _has_numba_version(op: Op) -> bool:
+    if isinstance(op, RootScalarOp):  # Numba has only some of SciPy's methods.
+        return root_options(op) is not None
+    if isinstance(op, MinimizeScalarOp):
+        return minimize_options(op) is not None
     registries = (dispatch.numba_funcify, dispatch.numba_funcify_and_cache_key)
     return any(r.dispatch(type(op)) is not r.dispatch(object) for r in registries)
 
@@ -93,11 +112,19 @@ class _Perform:
         results = []
         for output, [value] in zip(node.outputs[-self.kept :], storage[-self.kept :], strict=True):
             array = np.array(value, dtype=output.type.dtype, order="C")
-            if value is None or array.ndim != output.type.ndim:
+            if value is None or not _fits(array.shape, output.type.shape):
                 found = "None" if value is None else f"an array of shape {array.shape}"
                 raise TypeError(f"{node.op} returned {found}, but it declares {output.type}.")
             results.append(array)
         return tuple(results)
+
+
+def _fits(shape: tuple[int, ...], declared: tuple[int | None, ...]) -> bool:
+    """Compiled code trusts a declared length, and would read past the end of a shorter array."""
+    return shape == declared or (
+        len(shape) == len(declared)
+        and all(want in (None, n) for n, want in zip(shape, declared, strict=True))
+    )
 
 
 class _CallPython(Op):

@@ -114,6 +114,8 @@ def softplus_excess(x: float) -> float:
 
 
 FUNCTIONS = {function.__name__: function for function in (exp, log, log1p, softplus_excess)}
+_IN_NUMPY: dict[str, Any] = {"exp": np.exp, "log": np.log, "log1p": np.log1p}
+_IN_NUMPY["softplus_excess"] = lambda x: np.log1p(np.exp(-abs(x)))
 
 
 class _Map(Op):
@@ -130,11 +132,10 @@ class _Map(Op):
     def infer_shape(self, node: Apply, shapes: Any) -> Any:
         return shapes
 
-    def do_constant_folding(self, graph: FunctionGraph, node: Apply) -> bool:
-        return False
-
-    def perform(self, *args: Any) -> None:
-        raise NotImplementedError("This operation exists only in compiled graphs.")
+    def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
+        """For the inside of an operation that runs in Python, such as a root finder."""
+        with np.errstate(all="ignore"):
+            outputs[0][0] = _IN_NUMPY[self.function](inputs[0])
 
 
 @register_funcify_and_cache_key(_Map)

@@ -16,11 +16,13 @@ from pytensor.tensor.random.op import RandomVariable
 
 from pymc_mhext.arrays import Floats
 from pymc_mhext.native.graphs import compile_graph
+from pymc_mhext.native.indices import Stray, confine, require_in_range
 from pymc_mhext.native.python_ops import python_ops
 from pymc_mhext.native.routine import Routine, addresses
 from pymc_mhext.target.identity import density_sources, mutable_data
 from pymc_mhext.target.layout import Layout, as_tensor
 from pymc_mhext.target.likelihood import Likelihood, run_stages
+from pymc_mhext.target.point_masses import require_no_point_masses
 from pymc_mhext.target.variables import is_integer
 
 
@@ -31,6 +33,7 @@ class Term:
     name: str
     logp: Variable
     python: set[Op] = field(default_factory=set)
+    strays: list[Stray] = field(default_factory=list)
 
 
 class Target:
@@ -43,6 +46,7 @@ class Target:
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
+        require_no_point_masses(layout)
         priors, likelihood, python = _plan_stages(layout)
         self._plan = [*priors, *likelihood, *python]
         jacobians = [layout.log_jacobian(variable) for variable in layout.variables]
@@ -50,12 +54,12 @@ class Target:
         self.calls_python = bool(python)
         # What follows these stages is "the likelihood": one more stage, unless there is none.
         self.first_costly = len(priors) + (len(likelihood) if python else 0)
+        totals = _stage_totals(self._plan)
         self._cheap = [
-            compile_graph(layout.state, returns=[_total(terms), *([] if i else [log_jacobian])])
-            for i, terms in enumerate(self._plan[: self.first_costly])
+            compile_graph(layout.state, returns=[total, *([] if i else [log_jacobian])])
+            for i, total in enumerate(totals[: self.first_costly])
         ]
-        costly = [_total(terms) for terms in self._plan[self.first_costly :]]
-        self.log_likelihood = Likelihood(layout.state, costly)
+        self.log_likelihood = Likelihood(layout.state, totals[self.first_costly :])
         self.stages = addresses([*self._cheap, *self.log_likelihood.routines])
         self.python_ops = {op for terms in python for term in terms for op in term.python}
         self.draws_noise = bool(_random_nodes([t.logp for terms in self._plan for t in terms]))
@@ -98,12 +102,16 @@ def _plan_stages(layout: Layout) -> tuple[list[list[Term]], list[list[Term]], li
     priors: dict[int, list[Term]] = {0: []}
     constraints, likelihood, python = [], [], []
     depths: dict[Variable, int] = {}
+    integers = list(filter(is_integer, model.free_RVs))
 
     for (source, graph), logp in zip(raw.items(), at_state, strict=True):
         used = set(ancestors([graph]))
         parents = [v for v, stand_in in stand_ins.items() if stand_in in used and v is not source]
-        integer_parents = [v for v in parents if is_integer(v)]
-        term = Term(source.name, logp, python_ops([logp]))
+        # An integer also counts if it sets a parent's bounds.
+        reached = set(ancestors([logp]))
+        integer_parents = [v for v in integers if layout.natural[v] in reached and v is not source]
+        logp, strays = confine(logp, f" in the density of {source.name!r}")
+        term = Term(source.name, logp, python_ops([logp]), strays)
         if term.python:
             if _depends_on_step(layout, [*parents, source]):
                 python.append(term)
@@ -178,6 +186,14 @@ def _share_calls(terms: list[Term]) -> list[list[Term]]:
         else:
             stages.append([term])
     return stages
+
+
+def _stage_totals(stages: list[list[Term]]) -> list[Variable]:
+    """Any term may rule out a stray index, so it is an error only if the last stage is positive."""
+    # An index in a term with Python code is judged on the spot, which spares a second call.
+    strays = [[s for term in terms if term.python for s in term.strays] for terms in stages]
+    strays[-1] += [s for terms in stages for term in terms if not term.python for s in term.strays]
+    return [require_in_range(_total(t), s) for t, s in zip(stages, strays, strict=True)]
 
 
 def _total(terms: list[Term]) -> Variable:

@@ -19,8 +19,17 @@ from pytensor.graph.traversal import ancestors
 
 from pymc_mhext.arrays import Flags, Floats, Point
 from pymc_mhext.native.graphs import compile_graph
+from pymc_mhext.native.indices import confine
 from pymc_mhext.native.routine import Routine
-from pymc_mhext.target.variables import is_circular, is_integer, keeps_sum, require_fixed_total
+from pymc_mhext.target.variables import (
+    MARKOV_CHAIN,
+    count_categories,
+    family,
+    is_circular,
+    is_integer,
+    keeps_sum,
+    require_fixed_total,
+)
 
 type Space = Literal["natural", "unconstrained"]
 
@@ -151,7 +160,10 @@ class Layout:
         """Whether the state meets what the variable's density leaves to its type or transform."""
         variable, raw = slot.variable, self.state[slot.span]
         if slot.integer:
-            return pt.eq(raw.astype(variable.dtype), raw).all()
+            holds = pt.eq(raw.astype(variable.dtype), raw)
+            if family(variable) == MARKOV_CHAIN:
+                holds &= (raw >= 0) & (raw < count_categories(variable))
+            return holds.all()
         if self.transform(variable) is None or variable not in self._natural:
             return None
         if is_circular(self.transform(variable)):
@@ -238,7 +250,8 @@ class Layout:
     ) -> Variable:
         # A transform may depend on the variable's parents, as in Uniform(0, 1 - a).
         result = getattr(self.transform(variable), method)(value, *variable.owner.inputs)
-        return _substitute([result], natural)[0]
+        # It may index by one too. Where that index strays, so does the variable's own density.
+        return confine(_substitute([result], natural)[0])[0]
 
     def _untransform(
         self, flat: Variable, slots: dict[Variable, Slot], natural: list[Variable]
@@ -249,6 +262,7 @@ class Layout:
             if variable not in natural and self.transform(variable) is not None:
                 value = self._apply("backward", variable, value, result).astype(variable.dtype)
             result[variable] = variable.type.filter_variable(value, allow_convert=True)
+            result[variable].name = variable.name
         return result
 
     def _read(self, flat: Variable, slot: Slot, natural: bool) -> Variable:

@@ -1,6 +1,8 @@
 """The costly part of a log density: what is counted, journalled and sent to workers."""
 
+import threading
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +12,10 @@ from pymc_mhext.arrays import Floats, Integers, Table
 from pymc_mhext.kernel.transition import log_densities, log_density
 from pymc_mhext.native.graphs import compile_graph
 from pymc_mhext.native.packing import unpack
+from pymc_mhext.native.python_ops import are_thread_safe, python_ops
 from pymc_mhext.native.routine import Pair, Rng, Routine, addresses, routine
+
+_one_at_a_time = threading.Lock()  # Not one for each likelihood, since two may share a solver.
 
 
 class Likelihood:
@@ -26,10 +31,12 @@ class Likelihood:
         several = len(self.parts) > 1
         self.routines = [Routine(_sum, _Summands(addresses(self.parts)))] if several else self.parts
         self._stages = addresses(self.routines)
+        self._thread_safe = are_thread_safe(python_ops(summands))
 
     def __call__(self, state: Floats, seed: int | None = None) -> float:
         """The value at a state. If it draws random numbers, they are fresh unless seeded."""
-        return float(run_stages(self._stages, state[None].copy(), seed)[0, 0])
+        with nullcontext() if self._thread_safe else _one_at_a_time:
+            return float(run_stages(self._stages, state[None].copy(), seed)[0, 0])
 
     def __reduce__(self) -> Any:
         return type(self), self._graphs

@@ -1,22 +1,30 @@
 """Finding a model's free variables, and reading what their distributions promise."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pymc as pm
-from pymc.distributions.custom import CustomDistRV
-from pymc.distributions.multivariate import LKJCorrRV, _LKJCholeskyCovRV
+from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
+from pymc.distributions.distribution import SymbolicRandomVariable
+from pymc.distributions.multivariate import CARRV, ICARRV, LKJCorrRV, _LKJCholeskyCovRV
+from pymc.distributions.simulator import SimulatorRV
 from pymc.distributions.transforms import _default_transform
+from pymc.distributions.truncated import TruncatedRV
 from pymc.logprob.transforms import CircularTransform
 from pytensor.graph.basic import Variable
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.traversal import ancestors, walk
+from pytensor.scan.op import Scan
 from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.random.type import RandomType
 
 from pymc_mhext.stats import Evidence
 
 _IMPROPER = {"flat", "half_flat", "icar"}
-_UNVERIFIED = (CustomDistRV, LKJCorrRV, _LKJCholeskyCovRV)
+_LACK_CONSTANT = (CARRV, ICARRV, LKJCorrRV, _LKJCholeskyCovRV)
+# From pymc-extras. Its density indexes by the states, and takes their range on trust.
+MARKOV_CHAIN = "DiscreteMarkovChainRV"
 _SUM_KEEPING = {"multinomial", "dirichlet_multinomial"}
 
 
@@ -82,22 +90,66 @@ def count_categories(variable: Variable) -> int:
     """How many unordered values, from zero up, the variable takes. Zero if it has an order."""
     if family(variable) == "bernoulli":
         return 2
-    if family(variable) == "categorical" and isinstance(variable.owner.op, RandomVariable):
-        [p] = variable.owner.op.dist_params(variable.owner)
+    plain = family(variable) == "categorical" and isinstance(variable.owner.op, RandomVariable)
+    if plain or family(variable) == MARKOV_CHAIN:
+        p = variable.owner.op.dist_params(variable.owner)[0]
         return p.type.shape[-1] or int(p.shape[-1].eval(mode="FAST_COMPILE"))
     return 0
 
 
 def prior_normalisation(model: pm.Model) -> Evidence:
     """Whether the prior is known to integrate to one over the region that is sampled."""
-    # Distributions nested in another, such as a random walk's first step, count too.
-    parts = [v for v in ancestors(model.free_RVs, blockers=model.observed_RVs) if v.owner]
-    if any(family(part) in _IMPROPER for part in parts):
+    priors = [part for v in model.free_RVs for part in nested_parts(model, v)]
+    if any(family(part) in _IMPROPER for part in priors):
         return Evidence.IMPROPER_PRIOR
-    unknown = any(isinstance(part.owner.op, _UNVERIFIED) for part in parts)
-    if unknown or not all(_covers_support(v, model.rvs_to_transforms[v]) for v in model.free_RVs):
+    # A likelihood of the user's own is taken as it is written, like a Potential.
+    observed = [part for v in model.observed_RVs for part in nested_parts(model, v)]
+    if (
+        any(isinstance(part.owner.op, _LACK_CONSTANT) for part in [*priors, *observed])
+        or any(is_custom(part) and not _has_derived_density(part) for part in priors)
+        or not all(_covers_support(v, model.rvs_to_transforms[v]) for v in model.free_RVs)
+    ):
         return Evidence.UNNORMALISED_PRIOR
     return Evidence.VALID
+
+
+def nested_parts(model: pm.Model, variable: Variable) -> list[Variable]:
+    """A variable, and the distributions that it is built from, such as a mixture's components."""
+    parts, inputs = [variable], variable.owner.inputs
+    if isinstance(variable.owner.op, RandomVariable):
+        return parts
+    others = set(model.basic_RVs)
+    if isinstance(variable.owner.op, CustomSymbolicDistRV | TruncatedRV):
+        inputs = [*inputs, *variable.owner.op.inner_outputs]
+    while inputs:
+        found = [v for v in walk(inputs, partial(_until_random, others)) if v not in others]
+        loops = [v.owner.op for v in found if isinstance(v.owner_op, Scan)]
+        parts += [part for v in found if is_random(v) for part in nested_parts(model, v)]
+        inputs = [output for loop in loops for output in loop.inner_outputs]
+    return parts
+
+
+def _until_random(others: set[Variable], variable: Variable) -> list[Variable] | None:
+    stop = variable.owner is None or variable in others or is_random(variable)
+    return None if stop else variable.owner.inputs
+
+
+def is_random(variable: Variable) -> bool:
+    """Whether this is a draw from a distribution."""
+    op = getattr(variable.owner_op, "core_op", variable.owner_op)
+    drawn = isinstance(op, RandomVariable | SymbolicRandomVariable)
+    return drawn and not isinstance(variable.type, RandomType)
+
+
+def is_custom(variable: Variable) -> bool:
+    """Whether the distribution is not one of PyMC's own, so that nothing is known of it."""
+    op = getattr(variable.owner.op, "core_op", variable.owner.op)
+    library = type(op).__module__.partition(".")[0] in ("pymc", "pytensor")
+    return not library or isinstance(op, CustomDistRV | CustomSymbolicDistRV | SimulatorRV)
+
+
+def _has_derived_density(variable: Variable) -> bool:
+    return bool(getattr(variable.owner.op, "inline_logprob", False))
 
 
 def _covers_support(variable: Variable, transform: Any) -> bool:
@@ -116,8 +168,8 @@ def _describe(transform: Any) -> tuple[Any, Any]:
 
 def family(variable: Variable) -> str:
     """The name of the variable's distribution."""
-    op = variable.owner.op
-    return str(getattr(getattr(op, "core_op", op), "name", "") or "")
+    op = getattr(variable.owner.op, "core_op", variable.owner.op)
+    return str(getattr(op, "name", "") or type(op).__name__)
 
 
 def is_integer(variable: Variable) -> bool:
