@@ -27,6 +27,7 @@ SIGNAL = np.array([-0.4, 1.1, 0.9])
 WILD = (-(10**9), -3, -1, 2, 10**9)
 
 
+@pytensor.config.change_flags(on_opt_error="raise")
 def target_of(model, space="unconstrained"):
     return Target(Layout(model, model.free_RVs, space))
 

@@ -290,7 +290,7 @@ class _Require(Op):
         return [cotangents[0], disconnected_type()]
 
     def do_constant_folding(self, graph: FunctionGraph, node: Apply) -> bool:
-        return not node.inputs[1].data
+        return not getattr(node.inputs[1], "data", 1)
 
     def perform(self, node: Apply, inputs: Any, outputs: Any) -> None:
         if inputs[1]:
