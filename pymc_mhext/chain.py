@@ -55,7 +55,7 @@ class Chain:
         self.current, self._candidate, self.nan_example = np.zeros((3, length))
         self.given, self._values = np.full((2, values), np.nan)
         self.counters = np.zeros(len(Counter), dtype=np.int64)
-        self.progress = Progress(self.counters)
+        self.progress = Progress()
         self._density = np.zeros(2)
         self._stages = target.stages
         if cache is not None:

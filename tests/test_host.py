@@ -7,7 +7,7 @@ import pytest
 from models import pair, sample
 from pymc.step_methods.compound import BlockedStep, StepMethodState
 
-from pymc_mhext.steps.output import StatsWithMessage
+from pymc_mhext.steps.host import Message, Messenger
 
 
 class Spy(BlockedStep):
@@ -31,7 +31,7 @@ class Spy(BlockedStep):
 
     def step(self, point):
         self.calls.append(("step", self.name, point))
-        return point, [StatsWithMessage({self.name: np.ones((2, 3))}, "a message", "warn")]
+        return point, [Messenger().attach({self.name: np.ones((2, 3))}, [Message("a message", 30)])]
 
 
 def run_spies(**options):

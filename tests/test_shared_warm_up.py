@@ -3,8 +3,11 @@
 import dataclasses
 import logging
 import os
+import re
 import signal
 import sqlite3
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import cache
@@ -29,6 +32,7 @@ class Searching(mh.RandomWalkMH):
         spec = super()._make_spec(target)
 
         def warm_up(chain, tune):
+            chain.progress.update(phase="searching", modes=2, expected_calls=SEARCHED)
             points = chain.current + chain.rng.normal(size=(SEARCHED, 2))
             densities = chain.evaluate(points)
             return points[best := densities.sum(axis=1).argmax()], densities[best]
@@ -87,9 +91,11 @@ def test_the_next_run_warms_up_afresh(cores):
     assert_same_run(again, run(Likelihood(-1.0)))
 
 
-def test_its_calls_count_in_the_log(caplog):
+@pytest.mark.parametrize("cores", [1, 2])
+def test_its_calls_count_in_one_line_of_the_log(cores, caplog):
     with caplog.at_level(logging.INFO):
-        run()
+        run(cores=cores)
+    assert caplog.text.count("likelihood calls") == 1
     assert f"Tuning made {2 + SEARCHED + 2 + 20} likelihood calls" in caplog.text
 
 
@@ -133,3 +139,32 @@ def test_two_processes_killed_in_a_noisy_warm_up_each_go_on(tmp_path):
     run(resumed, path, cores=2, chains=2)
     assert kept > 100
     assert kept + resumed.calls <= 2 * (2 + SEARCHED + 2 + 40)
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_progress_is_logged_from_inside_one_batch(pooled, caplog, monkeypatch):
+    monkeypatch.setattr("pymc_mhext.evaluation.progress._INTERVAL", 0.02)
+    pattern = (
+        r"walk_x: searching, (\d+) likelihood calls so far, 2 modes found, roughly \d+ s to go"
+    )
+
+    def wait_for_a_line(count, x):
+        seen, deadline = len(re.findall(pattern, caplog.text)), time.monotonic() + 10
+        while count in (50, 150) and len(re.findall(pattern, caplog.text)) < seen + 2:
+            assert time.monotonic() < deadline
+            time.sleep(0.005)
+
+    threads = threading.active_count()
+    with caplog.at_level(logging.INFO), ThreadPoolExecutor(1) as pool:
+        run(Likelihood(hook=wait_for_a_line), executor=pool if pooled else None, chains=1)
+    assert len({n for n in re.findall(pattern, caplog.text) if 2 < int(n) < SEARCHED}) >= 2
+    assert threading.active_count() <= threads
+
+
+@pytest.mark.parametrize("cores", [1, 2])
+def test_a_warning_that_the_chains_share_appears_once_in_each_run(cores, caplog):
+    with black_box(Likelihood(hook=lambda count, x: np.nan if x[0] > 0.5 else 0)):
+        step = mh.RandomWalkMH()
+        for runs in 1, 2:
+            sample(step, chains=3, cores=cores, mp_ctx="fork")
+            assert sum("NaN" in record.message for record in caplog.records) == runs

@@ -3,29 +3,36 @@
 import logging
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
 
 from pymc_mhext.arrays import Integers
 from pymc_mhext.kernel.state import Counter
 
 _LOG = logging.getLogger("pymc")
 _INTERVAL = 20.0  # Seconds between lines.
-_LOOKS = 20  # At the clock in each interval. The thread ends after half as many with no work.
+_LOOKS = 20  # At the clock, in each interval.
 
 
 class Progress:
-    """What a chain is doing. While it is in use as a context, it logs a line now and then.
+    """What a step's chains are doing. While it is ``watching``, it logs a line now and then.
 
     The lines come from a thread, so they go on during a batch of calls, or one long call.
     """
 
-    def __init__(self, counters: Integers) -> None:
-        self.label, self._counters = "", counters
-        self._phase, self._modes, self._expected_calls = "tuning", 0, 0
+    def __init__(self, label: str = "") -> None:
+        self._label, self._modes, self._logged = label, 0, time.monotonic()
         self._working = False
         self._watcher: threading.Thread | None = None
-        self._closed = threading.Event()
-        self._since: tuple[float, int] | None = None  # The time and the calls, for the rate.
-        self._logged = 0.0
+        self._wake = threading.Event()
+        self.follow(np.zeros(len(Counter), dtype=np.int64))
+
+    def follow(self, counters: Integers) -> None:
+        """Report on the chain with these counters from now on."""
+        self._counters, self._phase, self._expected_calls = counters, "tuning", 0
+        self._since = (time.monotonic(), int(counters[Counter.CALLS]))
 
     def update(
         self, *, phase: str | None = None, modes: int | None = None, expected_calls: float = 0
@@ -35,41 +42,44 @@ class Progress:
         self._modes = self._modes if modes is None else modes
         self._expected_calls = int(expected_calls) or self._expected_calls
 
-    def close(self) -> None:
-        """No more lines are wanted."""
-        self._closed.set()
-
-    def __enter__(self) -> None:
-        if self._closed.is_set():
-            return
-        if self._since is None:
-            self._logged = time.monotonic()
-            self._since = (self._logged, int(self._counters[Counter.CALLS]))
-        self._working = True
-        if self._watcher is None or not self._watcher.is_alive():
+    @contextmanager
+    def watching(self, wanted: bool = True) -> Iterator[None]:
+        """Around work that may be long. When it is not ``wanted``, the thread is let go."""
+        if not wanted:
+            self.rest()
+        elif self._watcher is None or not self._watcher.is_alive():
+            self._wake.clear()
             self._watcher = threading.Thread(target=self._watch, daemon=True)
             self._watcher.start()
+        self._working = wanted
+        try:
+            yield
+        finally:
+            self._working = False
 
-    def __exit__(self, *error: object) -> None:
-        self._working = False
+    def rest(self) -> None:
+        """End the thread, so that the process can fork safely."""
+        if self._watcher is not None:
+            self._wake.set()
+            self._watcher.join()
+            self._watcher = None
 
     def _watch(self) -> None:
         idle = 0  # PyMC tells a step nothing when a run ends early outside it.
-        while idle < _LOOKS / 2 and not self._closed.wait(_INTERVAL / _LOOKS):
+        while idle < _LOOKS and not self._wake.wait(_INTERVAL / _LOOKS):
             idle = 0 if self._working else idle + 1
             if self._working and time.monotonic() - self._logged >= _INTERVAL:
                 self._logged = time.monotonic()
                 _LOG.info(self._line())
 
     def _line(self) -> str:
-        assert self._since is not None
-        calls, seconds = int(self._counters[Counter.CALLS]), time.monotonic() - self._since[0]
-        line = f"{self.label}: {self._phase}, {calls:,} likelihood calls in {_duration(seconds)}"
+        calls, (began, calls_before) = int(self._counters[Counter.CALLS]), self._since
+        line = f"{self._label}: {self._phase}, {calls:,} likelihood calls so far"
         if self._modes:
             line += f", {self._modes} mode{'s' * (self._modes > 1)} found"
-        if self._since[1] < calls < self._expected_calls:
-            left = (self._expected_calls - calls) * seconds / (calls - self._since[1])
-            line += f", roughly {_duration(left)} to go"
+        if calls_before < calls < self._expected_calls:
+            pace = (time.monotonic() - began) / (calls - calls_before)
+            line += f", roughly {_duration((self._expected_calls - calls) * pace)} to go"
         return f"{line}."
 
 

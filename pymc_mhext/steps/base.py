@@ -25,7 +25,7 @@ from pymc_mhext.steps.arguments import (
     unknown_keyword,
 )
 from pymc_mhext.steps.draw_buffer import DrawBuffer
-from pymc_mhext.steps.host import HostedStep, Roster, Stats, identify_chain
+from pymc_mhext.steps.host import HostedStep, Messenger, Roster, Stats, identify_chain
 from pymc_mhext.steps.output import Output
 from pymc_mhext.steps.sampling_run import ChainSetup, SamplingRun
 from pymc_mhext.steps.spec import SamplerSpec, warn_of_costly_deterministics
@@ -129,7 +129,7 @@ class MetropolisHastings(HostedStep):
         self._end_chain()
         self.tune, identity, roster = bool(tune), identify_chain(self.rng), Roster.of(self.model)
         if self._run is None or not self._run.sequence.admits(identity):
-            self._run = SamplingRun(1, self._executor)  # In a worker, or driven by hand.
+            self._run = SamplingRun(self.name, 1, self._executor)  # In a worker, or driven by hand.
         try:
             self._run.sequence.begin_chain(identity)
             if self._executor is not None and self._in_worker:
@@ -153,7 +153,7 @@ class MetropolisHastings(HostedStep):
 
     def _begin_run(self, chains: int) -> None:
         self._end_chain()
-        self._run = SamplingRun(chains, self._executor)
+        self._run = SamplingRun(self.name, chains, self._executor)
         # A later step may now have this one's name, as when a notebook cell is run again.
         Roster.of(self.model).unused.discard(self)
 
@@ -170,13 +170,15 @@ class MetropolisHastings(HostedStep):
                 f"The step {self.name!r} belongs to a model of {list_names(self.model.free_RVs)}, "
                 "which is not the one being sampled. With nested models, sample the outermost."
             )
-        self._run = self._run or SamplingRun(1, self._executor)
+        self._run = self._run or SamplingRun(self.name, 1, self._executor)
         seed, start = int(self.rng.integers(2**63)), layout.flatten(point)
         chain, warmed = self._run.begin_chain(spec, self._checkpoint, self._setup, seed, start)
         disperse = bool(self._jitter and tune and is_default_start(chain))
         self._output.order = order
         tuner = spec.tuner(chain, tune, disperse, warmed)
-        self._draws = DrawBuffer(chain, self._output, tuner, tune, draws, spec.data)
+        self._draws = DrawBuffer(
+            chain, tuner, tune, draws, self._output, spec.data, self._messenger
+        )
         return self._draws
 
     def _end_chain(self) -> None:
@@ -184,7 +186,7 @@ class MetropolisHastings(HostedStep):
         if self._run is not None:
             if draws is not None and draws.finished:
                 self._run.sequence.end_chain()
-            self._run.close_caches()
+            self._run.end_chain()
 
     def _fail(self, error: BaseException) -> NoReturn:
         self._end_chain()
@@ -204,11 +206,11 @@ class MetropolisHastings(HostedStep):
             if validate:
                 checkpoint.claim()
         if validate and self._check and spec.check is not None:
-            pilot = SamplingRun(1, self._executor)
+            pilot = SamplingRun(self.name, 1, self._executor)
             try:
                 spec.check(pilot.open_cache(spec, checkpoint.open_pilot() if checkpoint else None))
             finally:
-                pilot.close_caches()
+                pilot.end_chain()
         rows = (self._steps or 1) * spec.sweep if self._record else 0
         self._output = Output(
             self.name, target.layout, spec.tallies, rows, spec.evidence(), spec.learns
@@ -252,7 +254,7 @@ class MetropolisHastings(HostedStep):
     def __copy__(self) -> Any:
         # PyMC's population samplers copy each step once for each chain.
         copy: Any = object.__new__(type(self))
-        vars(copy).update(vars(self), _run=None, _setup=None, _draws=None)
+        vars(copy).update(vars(self), _run=None, _setup=None, _draws=None, _messenger=Messenger())
         return copy
 
 

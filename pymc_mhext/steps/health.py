@@ -1,5 +1,7 @@
 """Watching one chain's draws, to tell its user what tuning chose and what went wrong."""
 
+import logging
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,9 +21,11 @@ from pymc_mhext.chain import Block, Chain
 from pymc_mhext.kernel.state import Counter
 from pymc_mhext.stats import Kind, Unsettled, stat_name
 from pymc_mhext.steps.certainty import is_certain
+from pymc_mhext.steps.host import Message
 from pymc_mhext.target.propriety import has_run_away
 from pymc_mhext.warmup.windows import History, WarmupResult, Window
 
+_NUMBERS = re.compile(r"\d[\d.e+-]*|\W")
 _WEIGHTS_KEPT = 200_000  # Enough to judge a proposal's tails.
 _MANY_STEPS = 8
 _STILL_DRAWS = 64  # An integer that holds still for so long is tested for certainty,
@@ -48,17 +52,18 @@ class Health:
         self._hastings: list[float] = []
         self._transitions = 0
 
-    def end_tuning(self, tuning: WarmupResult) -> str:
+    def end_tuning(self, tuning: WarmupResult) -> list[Message]:
         """The line that lets a user budget likelihood calls. Empty if nothing was chosen."""
         self._tuning, self._tuned_state = tuning, self._chain.current.copy()
         self._note_warmup(tuning)
         if not tuning.choices:
-            return ""
-        return (
+            return []
+        text = (
             f"{self._name}: Tuning made {self._chain.calls:,} likelihood calls and chose "
             f"{tuning.choices}. Each draw now makes {tuning.steps} transition(s), each of at most "
             "one call."
         )
+        return [Message(text, logging.INFO, "tuning")]
 
     def windows(self, draws: int, steps: int) -> Iterator[Window]:
         """The kept draws. After the first few, any integer that has not moved is tested."""
@@ -85,18 +90,19 @@ class Health:
             self._weights.append(block.weights.copy())
             self._weights_wanted -= len(block.weights)
 
-    def closing_message(self) -> tuple[str, str]:
-        """One message for the whole chain, and its log level. Empty if there is nothing to say."""
-        chain, step = self._chain, self._summary()
-        findings = diagnose(step, self._is_slow(step))
-        problems = [finding.text for finding in findings if finding.is_problem]
-        notes = []
-        if chain.cache is not None and chain.cache.stored:
-            notes.append(
-                f"{self._name}: The checkpoint held {chain.cache.stored:,} likelihood values for "
-                f"this chain, and {chain.cache.computed:,} more were computed."
+    def closing_messages(self) -> list[Message]:
+        """What went wrong in the whole chain, and what its checkpoint saved."""
+        cache, step = self._chain.cache, self._summary()
+        problems = [f.text for f in diagnose(step, self._is_slow(step)) if f.is_problem]
+        # Chains that have the same problem differ only in its numbers.
+        messages = [Message(text, logging.WARNING, _NUMBERS.sub("", text)) for text in problems]
+        if cache is not None and cache.stored:
+            text = (
+                f"{self._name}: The checkpoint held {cache.stored:,} likelihood values for this "
+                f"chain, and {cache.computed:,} more were computed."
             )
-        return " ".join([*problems, *notes]), "warn" if problems else "info"
+            messages.append(Message(text, logging.INFO))
+        return messages
 
     def _note_warmup(self, result: WarmupResult) -> None:
         if self._learns:

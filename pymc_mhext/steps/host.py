@@ -3,16 +3,18 @@
 tests/test_host.py pins each of these behaviours, so that a release which changes one fails there.
 """
 
+import logging
 import os
 import pickle
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Any, NoReturn
-from weakref import WeakSet
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import pymc as pm
+from pymc.stats import convergence
 from pymc.step_methods.compound import BlockedStep, StepMethodState
 from pymc.util import get_random_generator
 from rich.progress import TextColumn
@@ -35,7 +37,7 @@ class HostedStep(BlockedStep):
 
     def __init__(self, rng: Any) -> None:
         self.rng, self.tune = get_random_generator(rng), True
-        self._process = os.getpid()
+        self._process, self._messenger = os.getpid(), Messenger()
 
     @abstractmethod
     def _begin_run(self, chains: int) -> None:
@@ -63,6 +65,7 @@ class HostedStep(BlockedStep):
     def _progressbar_config(self, n_chains: int = 1) -> tuple[list[Any], dict[str, Any]]:
         # PyMC calls this once in each `pm.sample`, bar or no bar: the only sign of a new run.
         self._begin_run(n_chains)
+        self._messenger.listen(self)
         column = TextColumn(
             "{task.fields[acceptance]:0.2f}", table_column=Column("Acceptance", ratio=1)
         )
@@ -79,6 +82,69 @@ class HostedStep(BlockedStep):
             return {"acceptance": average}
 
         return (update,)
+
+
+class Message(NamedTuple):
+    """Something to log. Of those on one topic, only the first in a run is shown."""
+
+    text: str
+    level: int
+    topic: str | None = None
+
+
+class Messenger(logging.Filter):
+    """Carries a step's messages from any process to the user's log, and leaves out repeats.
+
+    Statistics are the only way out of a worker. PyMC logs what they carry in the user's process,
+    where this filter sees the messages of every chain.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._address = os.urandom(8)  # A worker's copy has the same.
+        self._topics: set[str | None] = set()
+
+    def attach(self, statistics: Stats, messages: list[Message]) -> Stats:
+        """The same statistics, carrying these messages."""
+        if not messages:
+            return statistics
+        parcel = _Parcel(" ".join(message.text for message in messages))
+        parcel.address, parcel.messages = self._address, messages
+        level = "warn" if any(m.level > logging.INFO for m in messages) else "info"
+        result = _StatsWithWarning(statistics)
+        kind = convergence.WarningType.BAD_ACCEPTANCE
+        result.warning = convergence.SamplerWarning(kind, parcel, level)
+        return result
+
+    def listen(self, step: HostedStep) -> None:
+        """Begin a run, in which every topic is new."""
+        self._topics.clear()
+        # It goes first, since an earlier copy of the step may still listen at this address.
+        convergence.logger.removeFilter(self)
+        convergence.logger.filters.insert(0, self)
+        weakref.finalize(step, convergence.logger.removeFilter, self)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if not (isinstance(record.msg, _Parcel) and record.msg.address == self._address):
+            return True
+        for text, level, topic in record.msg.messages:
+            if topic is None or topic not in self._topics:
+                self._topics.add(topic)
+                convergence.logger.log(level, text)
+        return False
+
+
+class _Parcel(str):
+    address: bytes
+    messages: list[Message]
+
+
+class _StatsWithWarning(dict):
+    # PyMC looks for one with `get`. As a statistic it would cost time, and could not be saved.
+    warning: convergence.SamplerWarning
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.warning if key == "warning" else super().get(key, default)
 
 
 def identify_chain(rng: np.random.Generator) -> ChainIdentity:
@@ -122,7 +188,9 @@ class Roster:
     """The steps of one model. PyMC tells a step nothing of the others, so they meet here."""
 
     def __init__(self) -> None:
-        self.unused: WeakSet[HostedStep] = WeakSet()  # Those that have not yet been run.
+        self.unused: weakref.WeakSet[HostedStep] = (
+            weakref.WeakSet()
+        )  # Those that have not yet been run.
         self._chain: Hashable = None
         self._set_up: dict[str, Path | None] = {}  # Names and checkpoints, since any step drew.
 

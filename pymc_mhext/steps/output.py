@@ -1,13 +1,12 @@
 """Turning the kernel's blocks into the points and statistics that PyMC's trace stores."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
 from operator import setitem
 from typing import Any
 
 import numpy as np
-from pymc.stats.convergence import SamplerWarning, WarningType
 
 from pymc_mhext import stats
 from pymc_mhext.arrays import Floats, Point
@@ -58,7 +57,7 @@ class Output:
         self.bytes_per_draw = sum(np.dtype(t).itemsize * int(np.prod(s)) for _, t, s in kinds)
         self._own = {slot.name: slot for slot in layout.value_slots[: len(layout.slots)]}
 
-    def draws(self, block: Block, point: Point, state: Floats, constants: Stats) -> Iterator[Draw]:
+    def draws(self, block: Block, point: Point, chain: Chain, constants: Stats) -> list[Draw]:
         """Each draw's point, statistics, and point as bytes. ``point`` has the other variables."""
         count = len(block.values)
         dtypes = {slot.name: slot.variable.dtype for slot in self.layout.value_slots}
@@ -73,14 +72,15 @@ class Output:
             block.weights[:, Weight.EVIDENCE] = self.evidence
             columns.append(block.weights.copy())
         if self.rows:
-            columns += self._record(block.log, state)
+            columns += self._record(block.log, chain.current)
         points, statistics = (
             _as_dicts(point, variables, count),
             _as_dicts(
                 [*self.names, *constants], [*columns, *map(repeat, constants.values())], count
             ),
         )
-        return zip(points, statistics, packed.view(f"V{packed.itemsize}").tolist(), strict=True)
+        as_bytes = packed.view(f"V{packed.itemsize}").tolist()
+        return list(zip(points, statistics, as_bytes, strict=True))
 
     def needs_log(self, window: Window) -> bool:
         """Whether the kernel must keep each transition of this window."""
@@ -152,18 +152,3 @@ def _as_dicts(names: Iterable[str], columns: list[Any], count: int) -> list[dict
 def _rows(array: np.ndarray) -> Any:
     # Iterating over a vector gives scalars, and PyMC's compiled functions need arrays.
     return array if array.ndim > 1 else map(array.__getitem__, zip(range(len(array)), repeat(...)))
-
-
-class StatsWithMessage(dict):
-    """Statistics that also carry a message, which PyMC logs in the user's own process.
-
-    PyMC looks for one with ``get("warning")``. As a stored statistic it would cost microseconds
-    on every draw, and could not be saved.
-    """
-
-    def __init__(self, statistics: Stats, message: str, level: str) -> None:
-        super().__init__(statistics)
-        self.warning = SamplerWarning(WarningType.BAD_ACCEPTANCE, message, level)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self.warning if key == "warning" else super().get(key, default)

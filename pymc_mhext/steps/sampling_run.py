@@ -11,6 +11,7 @@ from pymc_mhext.chain import Chain
 from pymc_mhext.evaluation.cache import EvaluationCache
 from pymc_mhext.evaluation.checkpoint import ChainIdentity, Checkpoint
 from pymc_mhext.evaluation.journal import JournalWriter
+from pymc_mhext.evaluation.progress import Progress
 from pymc_mhext.evaluation.workers import Workers
 from pymc_mhext.kernel.state import Counter
 from pymc_mhext.steps.host import ChainSequence
@@ -39,8 +40,9 @@ class _WarmUp(NamedTuple):
 class SamplingRun:
     """One step's part in a ``pm.sample`` call, within one process."""
 
-    def __init__(self, chains: int, executor: Executor | None) -> None:
+    def __init__(self, name: str, chains: int, executor: Executor | None) -> None:
         self.sequence, self._executor = ChainSequence(chains), executor
+        self._progress = Progress(name)
         self._spec: SamplerSpec | None = None
         self._workers: Workers | None = None
         self._warm_ups: dict[Hashable, _WarmUp] = {}
@@ -68,6 +70,7 @@ class SamplingRun:
         chain.counters[Counter.CALLS] += warm_up.calls
         chain.counters[Counter.NANS] += warm_up.nans
         chain.nan_example[:] = warm_up.nan_example
+        chain.progress.follow(chain.counters)
         if not self.sequence.to_come:
             self._warm_ups.clear()
         return chain, warm_up.result
@@ -85,8 +88,9 @@ class SamplingRun:
         self._open.append(EvaluationCache(spec.target, self._workers, journal))
         return self._open[-1]
 
-    def close_caches(self) -> None:
+    def end_chain(self) -> None:
         """Stop the queued calls, and save those that have finished."""
+        self._progress.rest()
         while self._open:
             self._open.pop().close()
 
@@ -95,7 +99,10 @@ class SamplingRun:
     ) -> Chain:
         cache = self.open_cache(spec, journal)
         chain = Chain(spec.target, spec.tallies, np.random.SeedSequence(seed), cache)
-        start_chain(chain, at)
+        chain.progress = self._progress
+        chain.progress.follow(chain.counters)
+        with chain.progress.watching():
+            start_chain(chain, at)
         return chain
 
     def _warm_up(
@@ -115,7 +122,8 @@ class SamplingRun:
         key = (start.tobytes(), journal and journal.chain)
         if key not in self._warm_ups:
             chain = self._started(spec, journal, seed, start)
-            result = spec.warm_up(chain, setup.tune)
+            with chain.progress.watching():
+                result = spec.warm_up(chain, setup.tune)
             nans = int(chain.counters[Counter.NANS])
             self._warm_ups[key] = _WarmUp(result, chain.calls, nans, chain.nan_example.copy())
             if chain.cache is not None and by.cache is not None:
