@@ -15,7 +15,7 @@ from pymc_mhext.kernel.move import Move, MoveInfo
 from pymc_mhext.kernel.state import COLUMNS, MOVE, Buffers, Counter, Kernel, State
 from pymc_mhext.kernel.transition import log_densities
 from pymc_mhext.native.routine import addresses
-from pymc_mhext.stats import Tally, Weight
+from pymc_mhext.stats import Kind, Tally, Weight
 from pymc_mhext.target import Target
 
 _RESPONSE_TIME = 0.05  # Seconds in compiled code before Ctrl-C and the progress bar get a turn.
@@ -138,14 +138,14 @@ class Chain:
         order: Sequence[int] | None = None,
     ) -> None:
         """From now on pick among these moves: at random by ``probs``, or else in turn."""
-        rows = [row.kind for row in self.tallies]
+        rows = {kind: [i for i, t in enumerate(self.tallies) if t.kind == kind] for kind in Kind}
         self.moves = list(moves)
         records = self._records = np.zeros(len(moves), dtype=MOVE)
         for name in (*_SETTINGS, *_ADAPTED):
             records[name] = [getattr(move, name) for move in moves]
         records["address"], records["context"] = addresses([move.routine for move in moves]).T
         records["reverse"] = [move.reverse.address if move.reverse else 0 for move in moves]
-        records["tally_row"] = [rows.index(move.kind) for move in moves]
+        records["tally_row"] = [rows[move.kind][move.variant] for move in moves]
         joint = np.array([move.element < 0 for move in moves], dtype=bool)
         records["jump_row"] = joint * np.cumsum(joint)
         self._jumps = np.zeros((1 + joint.sum(), self.layout.size + 1))

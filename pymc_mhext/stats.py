@@ -58,10 +58,11 @@ class Column(IntEnum):
     ACCEPT_PROB = 8
     U = 9
     STEP_ORDER = 10  # The step's place in the list given to `pm.sample`.
+    MOVE = 11  # The move's row in `<step>_moves`.
 
 
 class Tally(IntEnum):
-    """The columns of ``<step>_moves``, which has one row for each kind of move the step has."""
+    """The columns of ``<step>_moves``, with a row for each kind of move, or each in a list."""
 
     KIND = 0
     PROPOSED = 1  # Candidates that differ from the current state.

@@ -182,7 +182,7 @@ def _conclusion(row: Mapping[str, Any]) -> str:
 def _role_of_correction(row: Mapping[str, Any]) -> str:
     if abs(row["log_hastings"]) < _ROUNDING:
         cancels = "The proposal is symmetric between x and y, so the Hastings correction cancels."
-        if row["logq_forward"] == 0 and row["move"] == "walk":
+        if row["logq_forward"] == 0 and row["move"].startswith("walk"):
             return f"{cancels} One declared symmetric needs no density, and logs it as 1."
         return cancels
     if row["logq_reverse"] == -math.inf:

@@ -1,7 +1,7 @@
 """Reading the groups of a ``DataTree``, and finding this package's steps in its statistics."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,6 +49,15 @@ def element_labels(name: str, shape: tuple[int, ...]) -> Iterator[tuple[str, tup
     """Each element's label, such as ``beta[0]``, and its index."""
     for index in np.ndindex(shape):
         yield (f"{name}[{', '.join(map(str, index))}]" if index else name), index
+
+
+def move_labels(kinds: Sequence[Kind | str]) -> list[str]:
+    """A name for each of a step's moves. Those of one kind are numbered, from 1."""
+    names = [kind.name.lower() if isinstance(kind, Kind) else kind for kind in kinds]
+    return [
+        f"{name} {names[: i + 1].count(name)}" if names.count(name) > 1 else name
+        for i, name in enumerate(names)
+    ]
 
 
 def plain_name(statistic: object) -> str:

@@ -1,6 +1,5 @@
 """Summing up what each step did from ``sample_stats``, for this package's steps and for PyMC's."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,7 +8,7 @@ import xarray as xr
 
 from pymc_mhext import stats
 from pymc_mhext.advice import METROPOLIS, MoveTotals, StepSummary, acceptance
-from pymc_mhext.diagnostics.runs import SAMPLE_DIMS, StepLog, find_steps, plain_name
+from pymc_mhext.diagnostics.runs import SAMPLE_DIMS, StepLog, find_steps, move_labels, plain_name
 from pymc_mhext.stats import Evidence, Kind, Tally, Unsettled, Warmup, Weight
 
 HAMILTONIAN = "hamiltonian"
@@ -23,14 +22,11 @@ def summarise_steps(statistics: xr.Dataset | None) -> list[StepSummary]:
 
 
 def acceptance_table(steps: list[StepSummary]) -> pd.DataFrame:
-    """A row for each move that was used. Moves of one kind are numbered, from 1."""
+    """A row for each move that was used."""
     rows = []
     for step in steps:
-        counts, seen = Counter(move.kind for move in step.moves), Counter[Kind | str]()
-        for move in step.moves:
-            seen[move.kind] += 1
-            name = move.kind.name.lower() if isinstance(move.kind, Kind) else move.kind
-            label = f"{name} {seen[move.kind]}" if counts[move.kind] > 1 else name
+        labels = move_labels([move.kind for move in step.moves])
+        for label, move in zip(labels, step.moves, strict=True):
             if move.proposed.any():
                 rows.append((step.name, label, int(move.proposed.sum()), acceptance([move])))
     table = pd.DataFrame(rows, columns=["step", "move", "proposed", "acceptance"])

@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from pymc_mhext import stats
-from pymc_mhext.diagnostics.runs import StepLog, element_labels, find_group, find_steps
+from pymc_mhext.diagnostics.runs import StepLog, element_labels, find_group, find_steps, move_labels
 from pymc_mhext.stats import Column, Kind, Reason
 
 _NUMBERS = [column for column in Column if Column.LOGP_CURRENT <= column <= Column.U]
@@ -84,12 +84,14 @@ def tabulate(steps: Sequence[StepLog], posterior: xr.Dataset | None) -> pd.DataF
         return gather([log[..., column] for log in logs])
 
     labels = steps[0].statistics
+    names = {kind.name.lower(): int(kind) for kind in Kind}
+    moves = [_move_codes(step, log, names) for step, log in zip(steps, logs, strict=True)]
     table = {
         "chain": gather([labels["chain"].to_numpy()[:, None, None]] * len(steps)),
         "draw": gather([labels["draw"].to_numpy()[:, None]] * len(steps)),
         "substep": gather([np.arange(log.shape[2]) for log in logs]),
         "step": _named(gather(range(len(steps))), [step.name for step in steps]),
-        "move": _named(logged(Column.KIND), [kind.name.lower() for kind in Kind]),
+        "move": _named(gather(moves), list(names)),
     }
     for side in (stats.CURRENT, stats.CANDIDATE):
         for label, parts, whole in _elements(steps, side, posterior):
@@ -101,6 +103,14 @@ def tabulate(steps: Sequence[StepLog], posterior: xr.Dataset | None) -> pd.DataF
     table["accepted"] = reasons == Reason.ACCEPTED
     table["reason"] = _named(reasons, [reason.name.lower() for reason in Reason])
     return pd.DataFrame(table, copy=False)
+
+
+def _move_codes(step: StepLog, log: np.ndarray, names: dict[str, int]) -> np.ndarray:
+    """The code of each transition's move. Numbered moves are added to ``names``."""
+    if len(set(step.kinds)) == len(step.kinds):
+        return log[..., Column.KIND]
+    codes = np.array([names.setdefault(label, len(names)) for label in move_labels(step.kinds)])
+    return codes[np.nan_to_num(log[..., Column.MOVE]).astype(int)]
 
 
 def _elements(

@@ -24,6 +24,7 @@ class Move:
     reverse: Routine | None = None
     index: int = 0  # Passed to the routine, so that one routine can serve every element.
     element: int = -1  # The only element that it changes, or the one that it is judged by.
+    variant: int = 0  # Which row counts it, where the tallies have several of its kind.
     cost: float = 1.0  # In evaluations of the density, the kernel's own included.
     step_size: float = 1.0
     min_step_size: float = 1e-150

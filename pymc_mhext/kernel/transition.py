@@ -9,7 +9,7 @@ from pymc_mhext.arrays import Floats, Matrix, Table
 from pymc_mhext.kernel.state import COLUMNS, Counter, Kernel, State, copy, equal, inner
 from pymc_mhext.native.cache import cached_njit
 from pymc_mhext.native.routine import Rng, call, uniform
-from pymc_mhext.stats import Reason
+from pymc_mhext.stats import Column, Reason
 
 
 @inner
@@ -50,6 +50,7 @@ def transition(state: State, kernel: Kernel, move: Any, step_size: float, log: F
     row = (float(reason.value), float(move.kind), logp_x, logp_y, logq_forward, logq_reverse)
     for column, value in enumerate(row + (log_hastings, log_ratio, accept_prob, u)):  # noqa: RUF005
         log[column] = value
+    log[Column.MOVE.value] = move.tally_row
     copy(x, log[COLUMNS:], size)
     copy(y, log[COLUMNS + size :], size)
 

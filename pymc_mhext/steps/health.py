@@ -129,7 +129,8 @@ class Health:
         chain.update_moves()
         moves: list[MoveTotals] = []
         for row in chain.tallies:
-            own = [move for move in chain.moves if move.kind == row.kind]
+            variant = sum(earlier.kind == row.kind for earlier in moves)
+            own = [m for m in chain.moves if (m.kind, m.variant) == (row.kind, variant)]
             proposed, accepted = sum(m.proposed for m in own), sum(m.accepted for m in own)
             nans = 0 if moves else int(chain.counters[Counter.NANS])  # They are counted together.
             totals = (np.array([proposed]), np.array([accepted]))
