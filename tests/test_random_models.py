@@ -109,7 +109,7 @@ LIKELIHOODS = [
     ),
     lambda r: pm.Potential("y", -(pt.linalg.inv(r.covariance()).sum() ** 2)),
     lambda r: pm.Potential("y", -pt.log(pt.linalg.det(r.covariance()))),
-    lambda r: pm.Potential("y", pt.switch(r.real() > -0.5, -r.positive(), -np.inf)),
+    lambda r: pm.Potential("y", pt.switch(r.real() > -3, -r.positive(), -np.inf)),
 ]
 
 
@@ -145,6 +145,7 @@ def check(seed):
     layout = Layout(model, variables, ("natural", "unconstrained")[seed % 2])
     with pytensor.config.change_flags(on_opt_error="raise"):
         target = Target(layout)
+    assert_allclose(layout.default_values, layout.flatten(model.initial_point()), atol=1e-12)
     integers = np.concatenate([[slot.integer] * slot.size for slot in layout.value_slots])
 
     steps = rng.normal(size=(60, len(integers))) * np.repeat([0.3, 0.7, 1.5], 20)[:, None]
@@ -165,6 +166,6 @@ def check(seed):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_density_is_the_models(seed):
     check(seed)

@@ -180,7 +180,7 @@ class Checkpoint:
     def _starts_vary(self) -> bool:
         layout = self._target.layout
         another = layout.flatten(layout.model.initial_point(random_seed=1))
-        return not np.array_equal(another, layout.default_values)
+        return not np.allclose(another, layout.default_values, rtol=1e-6, atol=1e-12)
 
     def _warn(self, message: str) -> None:
         warnings.warn(f"The checkpoint {self._journal.path} {message}", stacklevel=2)

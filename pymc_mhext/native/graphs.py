@@ -1,6 +1,7 @@
 """Compiling a PyTensor graph to a routine."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from hashlib import sha256
 from typing import Any
 
@@ -15,7 +16,7 @@ from pytensor.compile.mode import NUMBA
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.fg import FunctionGraph
-from pytensor.graph.replace import graph_replace
+from pytensor.graph.rewriting.db import RewriteDatabase
 from pytensor.graph.traversal import graph_inputs
 from pytensor.link.numba.cache import compile_numba_function_src
 from pytensor.link.numba.dispatch.basic import numba_funcify_and_cache_key
@@ -24,6 +25,7 @@ from pytensor.tensor.type import DenseTensorType
 
 from pymc_mhext.native import routine as routines
 from pymc_mhext.native.cache import stamp
+from pymc_mhext.native.folding import fold
 from pymc_mhext.native.indices import BOUNDS_REWRITE, raise_for_fixed_strays
 from pymc_mhext.native.python_ops import route_through_python
 from pymc_mhext.native.routine import Routine, keep_callees_private, locate, stream_address
@@ -103,15 +105,24 @@ def _rewrite(
             inputs[replacements[shared]] = np.array(value, order="C")
         else:
             replacements[shared] = shared.type.make_constant(value)
-    if replacements:
-        outputs = graph_replace(outputs, replacements)
-    graph = FunctionGraph(list(inputs), outputs, clone=True)
+    graph = FunctionGraph(list(inputs), fold(outputs, replacements), clone=False)
     specs = [In(v, mutable=isinstance(v.type, RandomType)) for v in graph.inputs]
     add_supervisor_to_fgraph(graph, specs, accept_inplace=True)
     with pytensor.config.change_flags(mode=_MODE, traceback__limit=0):
-        _MODE.optimizer.rewrite(graph)
+        _rewriter(_count_rewrites(_MODE.optdb)).rewrite(graph)
     raise_for_fixed_strays(graph)
     return graph, list(inputs.values())
+
+
+@lru_cache(maxsize=1)
+def _rewriter(registered: int) -> Any:
+    """Assembling it is slow, and needed again only when an import has registered more rewrites."""
+    return _MODE.optimizer
+
+
+def _count_rewrites(database: RewriteDatabase) -> int:
+    members = (member for name in database._names for member in database.__db__[name])
+    return sum(_count_rewrites(m) if isinstance(m, RewriteDatabase) else 1 for m in members)
 
 
 def _stays_input(shared: SharedVariable, value: np.ndarray) -> bool:

@@ -10,7 +10,6 @@ import pytensor.tensor as pt
 from pymc.distributions.censored import CensoredRV
 from pymc.distributions.custom import CustomDistRV
 from pymc.distributions.shape_utils import change_dist_size
-from pymc.logprob.basic import conditional_logp
 from pymc.model.core import BlockModelAccess
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import graph_replace, vectorize_graph
@@ -31,6 +30,7 @@ from pymc_mhext.proposals.user import (
     wrong_shape,
 )
 from pymc_mhext.target import Layout, Slot
+from pymc_mhext.target.density import derive_logps
 from pymc_mhext.target.layout import as_tensor, join
 from pymc_mhext.target.variables import is_integer
 
@@ -138,10 +138,10 @@ def _derive(candidates: list[Variable], slots: Sequence[Slot], layout: Layout, y
         raise NotImplementedError("Two variables are given the same random draw.")
     try:
         with warnings.catch_warnings(action="ignore"):
-            logps = conditional_logp(dict(zip(candidates, stand_ins, strict=True)), warn_rvs=False)
+            logps = derive_logps(dict(zip(candidates, stand_ins, strict=True)))
     except (RuntimeError, ValueError) as error:
         raise NotImplementedError(str(error)) from error
-    total = pt.add(0.0, *(logp.sum() for logp in logps.values()))
+    total = pt.add(0.0, *(logp.sum() for logp in logps))
     if _random([total]):
         raise NotImplementedError("A random variable is left in the derived density.")
     return graph_replace(total, dict(zip(stand_ins, values, strict=True)), strict=False)

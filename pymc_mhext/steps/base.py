@@ -196,7 +196,8 @@ class MetropolisHastings(HostedStep):
 
     def _compile(self, validate: bool) -> None:
         """Make the spec, and if asked, test the checkpoint and the proposal against it."""
-        with pytensor.config.change_flags(floatX=self._float):
+        # By default each new node of a graph records the call stack, which is slow.
+        with pytensor.config.change_flags(floatX=self._float, traceback__limit=0):
             target = Target(Layout(self.model, self._variables, self._space))
             spec, checkpoint = self._make_spec(target), None
         if self._checkpoint_path is not None:

@@ -49,7 +49,7 @@ def noisy_beside_others() -> ValueError:
 def is_default_start(chain: Chain) -> bool:
     """Whether the step's variables are where the model puts them if given no ``initvals``."""
     own = slice(chain.layout.value_size)
-    return np.array_equal(chain.given[own], chain.layout.default_values[own])
+    return np.allclose(chain.given[own], chain.layout.default_values[own], rtol=1e-6, atol=1e-12)
 
 
 def jitter_start(chain: Chain) -> None:

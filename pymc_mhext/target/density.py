@@ -11,8 +11,10 @@ from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.graph.basic import Variable
 from pytensor.graph.op import Op
 from pytensor.graph.replace import graph_replace
+from pytensor.graph.rewriting.basic import MergeOptimizer
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.random.type import RandomType
 
 from pymc_mhext.arrays import Floats
 from pymc_mhext.native.graphs import compile_graph
@@ -147,7 +149,7 @@ def _raw_terms(layout: Layout, stand_ins: dict[Variable, Variable]) -> dict[Vari
                 "Metropolis-Hastings cannot correct. Give it all the data, with no total_size."
             )
     values = stand_ins | {v: model.rvs_to_values[v] for v in model.observed_RVs}
-    logps = list(conditional_logp(values, warn_rvs=False).values())
+    logps = derive_logps(values)
     free = len(stand_ins)
     sources = [*model.free_RVs, *model.potentials, *model.observed_RVs]
     graphs = graph_replace([*logps[:free], *model.potentials, *logps[free:]], values, strict=False)
@@ -160,6 +162,22 @@ def _raw_terms(layout: Layout, stand_ins: dict[Variable, Variable]) -> dict[Vari
                 "model. Look for a Minibatch, a .dist(), or a variable of another model."
             )
     return terms
+
+
+def derive_logps(values: dict[Variable, Variable]) -> list[Variable]:
+    """The log density of each random expression at its value, given the values of the others."""
+    plain = all(map(_has_own_logp, values)) and all(
+        v in values or isinstance(v.type, RandomType) for v in _random_nodes(list(values))
+    )
+    # PyMC's slow search for measurable expressions has nothing to find among plain distributions.
+    rewriter = MergeOptimizer() if plain else None
+    return list(conditional_logp(values, warn_rvs=False, ir_rewriter=rewriter).values())
+
+
+def _has_own_logp(variable: Variable) -> bool:
+    op = variable.owner_op
+    symbolic = isinstance(op, SymbolicRandomVariable) and not op.inline_logprob
+    return symbolic or isinstance(op, RandomVariable)
 
 
 def _random_nodes(graphs: list[Variable]) -> list[Variable]:

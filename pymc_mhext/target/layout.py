@@ -5,6 +5,7 @@ There are two vectors. PyMC's *values* hold every variable as PyMC samples it, t
 """
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,11 +14,13 @@ from typing import Any, Literal
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.initial_point import make_initial_point_expression
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
 
 from pymc_mhext.arrays import Flags, Floats, Point
+from pymc_mhext.native.folding import evaluate
 from pymc_mhext.native.graphs import compile_graph
 from pymc_mhext.native.indices import confine
 from pymc_mhext.native.routine import Routine
@@ -75,7 +78,7 @@ class Layout:
 
     def __init__(self, model: pm.Model, variables: Sequence[Variable], space: Space) -> None:
         self.model, self.variables, self.space = model, list(variables), space
-        self.default_point: Point = model.initial_point(random_seed=0)
+        self.default_point: Point = _default_point(model)
         others = [v for v in model.free_RVs if v not in self.variables]
         value_variables = [model.rvs_to_values[v] for v in [*variables, *others]]
         self.value_slots = _pack(
@@ -296,6 +299,20 @@ def as_tensor(variable: Any) -> Variable:
 def join(variables: Sequence[Variable]) -> Variable:
     """Flatten tensors into one vector of floats."""
     return pt.concatenate([as_tensor(v).ravel().astype("float64") for v in variables])
+
+
+def _default_point(model: pm.Model) -> Point:
+    """PyMC's initial point, up to rounding. Most often it needs no compiling."""
+    with warnings.catch_warnings(action="ignore"):  # pm.sample gives these itself.
+        graphs = make_initial_point_expression(
+            free_rvs=model.free_RVs,
+            rvs_to_transforms=model.rvs_to_transforms,
+            initval_strategies=model.rvs_to_initial_values,
+            return_transformed=True,
+        )
+    if (values := evaluate(graphs)) is None:
+        return model.initial_point(random_seed=0)
+    return {v.name: value for v, value in zip(model.value_vars, values, strict=True)}
 
 
 def _pack(variables: Sequence[Variable], shapes: Sequence[tuple[int, ...]]) -> list[Slot]:
