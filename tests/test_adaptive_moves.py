@@ -84,7 +84,7 @@ def test_rounded_mixture_moves_keep_a_count(guided):
 
 
 def test_a_weighted_redraw_keeps_a_count():
-    move = weighted_redraw(0, 1, np.array([1.0, 5, 1, 9]))  # It can neither reach nor leave zero.
+    move = weighted_redraw(0, np.array([1.0, 2, 4, 5, 8]), np.array([1.0, 5, 1, 9]))  # Never zero.
     assert_invariant(drive_moves(models.target(count), [move]), starts(count))
 
 

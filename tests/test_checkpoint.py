@@ -44,10 +44,10 @@ def path(tmp_path):
 
 
 @cache
-def unbroken(kind):
-    """A run with no checkpoint, and how many calls it made."""
+def unbroken(kind, cores=1):
+    """A run with no checkpoint, and how many calls it made. Each process repeats a warm-up."""
     likelihood = Likelihood()
-    return run(kind, likelihood), likelihood.calls
+    return run(kind, likelihood, cores=cores, mp_ctx="fork"), likelihood.calls
 
 
 def query(path, statement):
@@ -72,7 +72,7 @@ def kill_at(call, kind, path, seconds=0.0, pool=False, **options):
 
 @pytest.mark.parametrize(("kind", "cores"), [("independent", 1), ("walk", 2), ("adaptive", 2)])
 def test_a_kill_costs_under_a_second_of_calls(kind, cores, path):
-    expected, calls = unbroken(kind)
+    expected, calls = unbroken(kind)[0], unbroken(kind, cores)[1]
     before, resumed = kill_at(115, kind, path, 0.0125, cores=cores), Likelihood()
     assert_same_run(run(kind, resumed, checkpoint=path, mp_ctx="fork", cores=cores), expected)
     assert before + resumed.calls - calls <= 1 / 0.0125

@@ -35,11 +35,11 @@ def one_thread() -> AbstractContextManager:
 
 @dataclass(frozen=True)
 class Sample:
-    """Points from the posterior, which together are worth ``size`` independent draws."""
+    """Points from the posterior, which together are worth ``ess`` independent draws."""
 
     points: Floats
     weights: Floats  # They sum to one.
-    size: float
+    ess: float
     logps: Floats | None = None  # The target's log density at each point, where it is known.
 
     @classmethod
@@ -60,12 +60,12 @@ class Sample:
 
 def pool(samples: list[Sample], rng: np.random.Generator) -> Sample:
     """One sample of a manageable number of points, in which each counts by its effective size."""
-    size = sum(sample.size for sample in samples)
+    size = sum(sample.ess for sample in samples)
     known = [sample for sample in samples if sample.logps is not None]
-    if sum(sample.size for sample in known) > 0.7 * size:
-        samples, size = known, sum(sample.size for sample in known)
+    if sum(sample.ess for sample in known) > 0.7 * size:
+        samples, size = known, sum(sample.ess for sample in known)
     points = np.concatenate([sample.points for sample in samples])
-    weights = np.concatenate([sample.weights * sample.size / size for sample in samples])
+    weights = np.concatenate([sample.weights * sample.ess / size for sample in samples])
     # Light points survive in proportion to their weight, which keeps the sample unbiased.
     most = _MOST_POINTS + 80 * points.shape[1]
     floor = (1 if len(points) > most else 0.1) / most
@@ -103,7 +103,7 @@ def refit(mixture: Mixture, sample: Sample, transport: bool = True) -> tuple[Mix
     """
     size = sample.points.shape[1]
     if transport:
-        new = fit_transport(sample.points, sample.weights, sample.size)
+        new = fit_transport(sample.points, sample.weights, sample.ess)
         if new.conditioners and new.conditioners[:1] != mixture.transport.conditioners[:1]:
             # The old components described the bends that this map takes out.
             mixture = replace(single_component(np.zeros(size), np.eye(size)), transport=new)
@@ -114,7 +114,7 @@ def refit(mixture: Mixture, sample: Sample, transport: bool = True) -> tuple[Mix
     sample = replace(sample, points=images, logps=logps)
     mixture, score = _maximise(mixture, sample)
     # Akaike's penalty, for one component's parameters.
-    cost = max((size * (size + 3) / 2 + 2) / sample.size, _WORTH_A_COMPONENT)
+    cost = max((size * (size + 3) / 2 + 2) / sample.ess, _WORTH_A_COMPONENT)
     for _ in range(_SPLITS if cost < 1 else 0):
         if len(mixture.weights) >= _MOST_COMPONENTS:
             break
@@ -181,7 +181,7 @@ def _maximise(anchor: Mixture, sample: Sample) -> tuple[Mixture, float]:
             responsibilities.sum(axis=1) + 1e-300,
             precision_weights.sum(axis=1) + 1e-300,
         )
-        counts = masses * sample.size
+        counts = masses * sample.ess
         centres = (precision_weights[:, None] @ white)[:, 0] / totals[:, None]
         centred, trust = white - centres[:, None], (counts / (counts + 2))[:, None, None]
         scatters = (centred.mT * (precision_weights / totals[:, None])[:, None]) @ centred
@@ -202,7 +202,7 @@ def _maximise(anchor: Mixture, sample: Sample) -> tuple[Mixture, float]:
         )
         previous = score
         _, distances, responsibilities, score = _expect(mixture, sample)
-        if iteration == 0 and sample.size > 50:
+        if iteration == 0 and sample.ess > 50:
             mixture = _choose_dofs(mixture, distances, responsibilities)
             _, distances, responsibilities, score = _expect(mixture, sample)
         elif score < previous + _WORTH_A_COMPONENT / 8:

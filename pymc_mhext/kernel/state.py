@@ -14,6 +14,7 @@ from pymc_mhext.stats import Column
 inner = njit(error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 COLUMNS = len(Column)
+LOG_JACOBIAN = Column.STEP_ORDER.value  # The kernel logs the state's here, until the step writes.
 # A `Move`, with its routines as addresses, and its rows in the tallies and in `State.jumps`.
 MOVE = np.dtype(
     [(name, np.int64) for name in ("address", "context", "reverse", "tally_row", "jump_row")]

@@ -6,7 +6,16 @@ from typing import Any
 import numpy as np
 
 from pymc_mhext.arrays import Floats, Matrix, Table
-from pymc_mhext.kernel.state import COLUMNS, Counter, Kernel, State, copy, equal, inner
+from pymc_mhext.kernel.state import (
+    COLUMNS,
+    LOG_JACOBIAN,
+    Counter,
+    Kernel,
+    State,
+    copy,
+    equal,
+    inner,
+)
 from pymc_mhext.native.cache import cached_njit
 from pymc_mhext.native.routine import Rng, call, uniform
 from pymc_mhext.stats import Column, Reason
@@ -51,6 +60,7 @@ def transition(state: State, kernel: Kernel, move: Any, step_size: float, log: F
     for column, value in enumerate(row + (log_hastings, log_ratio, accept_prob, u)):  # noqa: RUF005
         log[column] = value
     log[Column.MOVE.value] = move.tally_row
+    log[LOG_JACOBIAN] = log_jacobian_x
     copy(x, log[COLUMNS:], size)
     copy(y, log[COLUMNS + size :], size)
 

@@ -9,7 +9,7 @@ import numpy as np
 from pymc_mhext.arrays import Floats
 from pymc_mhext.kernel.move import Move
 from pymc_mhext.moves.normal_walk import LARGEST_INTEGER_STEP, SMALLEST_INTEGER_STEP
-from pymc_mhext.native.numerics import log_rounded_normal, pick
+from pymc_mhext.native.numerics import first_above, log_rounded_normal, pick
 from pymc_mhext.native.packing import unpack
 from pymc_mhext.native.routine import Pair, Rng, Routine, routine, uniform
 from pymc_mhext.stats import Kind
@@ -21,13 +21,14 @@ def redraws(slot: Slot, categories: int) -> list[Move]:
 
     The current one is among them. Staying put is free, and always flipping would be periodic.
     """
-    first = weighted_redraw(slot.start, 0, np.ones(categories))
+    first = weighted_redraw(slot.start, np.arange(categories + 1.0), np.ones(categories))
     return [replace(first, index=i, element=i) for i in range(slot.start, slot.span.stop)]
 
 
-def weighted_redraw(element: int, lowest: float, weights: Floats) -> Move:
-    """Draw one element afresh: ``lowest + i`` in proportion to ``weights[i]``."""
-    table = _Table(float(lowest), np.cumsum(weights), np.log(weights / weights.sum()))
+def weighted_redraw(element: int, edges: Floats, weights: Floats) -> Move:
+    """Draw one element afresh: a bin by its weight, and any value from ``edges[i]`` to the next."""
+    with np.errstate(divide="ignore"):
+        table = _Table(edges, np.cumsum(weights), np.log(weights / weights.sum() / np.diff(edges)))
     move = Move(Routine(_redraw, table), Kind.ELEMENT, index=element, element=element)
     move.min_step_size = move.max_step_size = 1.0  # It has no step size.
     return move
@@ -51,7 +52,7 @@ def transfers(slot: Slot, spread: Floats) -> list[Move]:
 
 
 class _Table(NamedTuple):
-    lowest: float
+    edges: Floats
     cumulative: Floats
     logqs: Floats
 
@@ -64,10 +65,14 @@ class _Cells(NamedTuple):
 
 @routine
 def _redraw(x: Floats, y: Floats, context: int, rng: Rng, index: int, step_size: float) -> Pair:
-    lowest, cumulative, logqs = unpack(context, _Table)
-    old, new = int(x[index] - lowest), pick(cumulative, uniform(rng))
-    y[index] = lowest + new
-    return logqs[new], logqs[old] if 0 <= old < len(logqs) else -np.inf
+    edges, cumulative, logqs = unpack(context, _Table)
+    new = pick(cumulative, uniform(rng))
+    y[index], count = edges[new], edges[new + 1] - edges[new]
+    if count > 1:
+        y[index] += math.floor(count * uniform(rng))
+    if not edges[0] <= x[index] < edges[-1]:
+        return logqs[new], -np.inf
+    return logqs[new], logqs[first_above(edges, x[index]) - 1]
 
 
 @routine

@@ -39,8 +39,14 @@ def log_rounded_normal(step: float, width: float) -> float:
 @helper
 def pick(cumulative: Floats, u: float) -> int:
     """The first index whose cumulative weight exceeds the fraction ``u`` of the total."""
-    low, high, threshold = 0, len(cumulative) - 1, u * cumulative[-1]
+    return first_above(cumulative, u * cumulative[-1])
+
+
+@helper
+def first_above(ascending: Floats, threshold: float) -> int:
+    """The first index whose value exceeds the threshold, or else the last."""
+    low, high = 0, len(ascending) - 1
     while low < high:
         middle = (low + high) // 2
-        low, high = (low, middle) if threshold < cumulative[middle] else (middle + 1, high)
+        low, high = (low, middle) if threshold < ascending[middle] else (middle + 1, high)
     return low

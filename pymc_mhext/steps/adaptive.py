@@ -13,15 +13,18 @@ from pymc_mhext.steps.earlier_run import EarlierRun
 from pymc_mhext.steps.spec import SamplerSpec
 from pymc_mhext.steps.start import is_default_start, jitter_start, move_to_first
 from pymc_mhext.target import Target
-from pymc_mhext.warmup.learner import Learner
-from pymc_mhext.warmup.repertoire import fitted_elements, repertoire_tallies
+from pymc_mhext.warmup.adaptive import AdaptiveWarmup, Learned, adaptive_infos
+from pymc_mhext.warmup.fitted_proposal import fitted_elements
 from pymc_mhext.warmup.windows import Tuner
+
+_START_CALLS = 2  # Each chain's own, which show whether the likelihood is noisy.
+_START_TRIES = 100
 
 
 class AdaptiveMH(MetropolisHastings):
     """Metropolis-Hastings that learns its proposals while tuning, with no gradient.
 
-    Each chain searches for the modes, fits a heavy-tailed mixture, and divides its effort between
+    One warm-up searches for the modes, fits a heavy-tailed mixture, and divides the effort between
     independence moves from that fit, random walks and discrete moves. All of that is frozen when
     tuning ends, so the draws come from an exact chain.
 
@@ -89,18 +92,29 @@ class AdaptiveMH(MetropolisHastings):
             draws = start.states(layout)
             earlier = start.fit(draws, layout, fitted) if len(fitted) else None
 
-        def tuner(chain: Chain, tune: int, disperse: bool, warmed: Any) -> Tuner:
-            spare = int(np.clip(self._calls - chain.calls, 0, 100))
+        def begin(chain: Chain, disperse: bool) -> None:
+            spare = int(np.clip(self._calls - chain.calls, 0, _START_TRIES))
             if draws is not None and is_default_start(chain):
                 move_to_first(chain, chain.rng.permutation(draws)[:spare])
-            elif disperse and spare > 20:
+            elif disperse and spare == _START_TRIES:
                 jitter_start(chain)
-            return Learner(chain, tune, self._steps, self._calls).tuner(earlier)
+
+        def warm_up(chain: Chain, tune: int) -> Learned:
+            begin(chain, bool(self._jitter and tune and is_default_start(chain)))
+            return AdaptiveWarmup(chain, tune, self._steps, self._calls - _START_CALLS).run(earlier)
+
+        def tuner(chain: Chain, tune: int, disperse: bool, learned: Learned | None) -> Tuner:
+            if learned is None or not tune:
+                begin(chain, disperse)
+            if learned is None:
+                return AdaptiveWarmup(chain, tune, self._steps, self._calls).learn(earlier)
+            return learned.tuner(chain, tune, self._calls)
 
         return SamplerSpec(
             target,
-            repertoire_tallies(layout),
+            adaptive_infos(layout),
             tuner,
+            warm_up=warm_up if layout.covers_model and self._calls > 2 * _START_CALLS else None,
             learns=True,
             draws_all=len(fitted) == layout.size,
             settings={"max_tuning_calls": str(self._calls)},

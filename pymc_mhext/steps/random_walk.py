@@ -24,7 +24,7 @@ from pymc_mhext.steps.spec import SamplerSpec
 from pymc_mhext.steps.start import jitter_start
 from pymc_mhext.target import Space, Target
 from pymc_mhext.target.identity import digest
-from pymc_mhext.warmup.walk import NormalSweep, sweep_length, sweep_tallies
+from pymc_mhext.warmup.normal_walk import NormalSweep, sweep_infos, sweep_length
 from pymc_mhext.warmup.windows import Tuner, WarmupResult, Window
 
 # Any narrower, and steps would round to zero so often that an integer silently stood still.
@@ -142,14 +142,14 @@ class RandomWalkMH(MetropolisHastings):
         )
 
     def _normal_walk(self, target: Target) -> SamplerSpec:
-        layout, root = target.layout, None
+        layout, chol = target.layout, None
         for slot in layout.slots:
             if layout.free_size(slot) < slot.size:
                 raise off_surface(slot.name)
         if self._given == "cov":
             cov = read_covariance(self._setting, layout)
             scales = np.sqrt(np.diag(cov))
-            root = np.linalg.cholesky(cov[np.ix_(~layout.integers, ~layout.integers)])
+            chol = np.linalg.cholesky(cov[np.ix_(~layout.integers, ~layout.integers)])
         else:
             scales = read_scale(self._setting if self._given else 1.0, layout)
         scales = np.where(layout.integers, np.maximum(scales, _NARROWEST_INTEGER_STEP), scales)
@@ -157,17 +157,18 @@ class RandomWalkMH(MetropolisHastings):
         def tuner(chain: Chain, tune: int, disperse: bool, warmed: Any) -> Tuner:
             if disperse:
                 jitter_start(chain)
-            sweep = NormalSweep(chain, scales, root, redraw_categories=not self._given)
+            sweep = NormalSweep(chain, scales, chol, redraw_categories=not self._given)
+            steps = self._count * sweep_length(layout)
             if not self._adapt:
-                return sweep.fixed(tune, self._count)
+                return sweep.fixed(tune, steps)
             cheap = layout.covers_model and not target.calls_python
-            return sweep.tuned(tune, self._count, may_rehearse=disperse and cheap)
+            return sweep.tuned(tune, steps, cheap=disperse and cheap)
 
         return SamplerSpec(
             target,
-            sweep_tallies(layout, None if self._adapt else scales),
+            sweep_infos(layout, None if self._adapt else scales),
             tuner,
             sweep=sweep_length(layout),
             settings={"adapt": str(bool(self._adapt))},
-            fingerprints={"scale or cov": digest([scales, scales if root is None else root])},
+            fingerprints={"scale or cov": digest([scales, scales if chol is None else chol])},
         )

@@ -12,8 +12,7 @@ from pymc_mhext.evaluation.cache import EvaluationCache
 from pymc_mhext.moves.mixture import independence_move
 from pymc_mhext.proposals.user import UserProposal
 from pymc_mhext.target import Layout, Target
-from pymc_mhext.warmup.learner import Learner
-from pymc_mhext.warmup.repertoire import repertoire_tallies
+from pymc_mhext.warmup.adaptive import AdaptiveWarmup, adaptive_infos
 from pymc_mhext.warmup.windows import History, Window, run_unrecorded
 
 _TOLERATED = 1e-4
@@ -72,7 +71,7 @@ def _weigh_gaps(
         # What counts is the mass over all the variables, and the pilot needs room to move.
         variables = [layout.model.values_to_rvs[slot.variable] for slot in layout.value_slots]
         whole, cache = Target(Layout(layout.model, variables, "unconstrained")), None
-    chain = Chain(whole, repertoire_tallies(whole.layout), np.random.SeedSequence(0), cache)
+    chain = Chain(whole, adaptive_infos(whole.layout), np.random.SeedSequence(0), cache)
     if not _start(chain, layout.values_from_states(starts)):
         return  # The step's own chain will say why it cannot start.
 
@@ -105,15 +104,15 @@ def _start(chain: Chain, values: Floats) -> bool:
 def _pilot(chain: Chain) -> tuple[Floats, Callable[[Flags], tuple[float, int]]]:
     """Points, and a function that gives the log mass of some of them and the heaviest of those."""
     layout, cheap = chain.layout, not chain.target.calls_python
-    learner = Learner(chain, 1000, None, 200_000 if cheap else 100 + 200 * layout.size)
-    run_unrecorded(chain, learner.tuner())
-    if learner.fitter is None or learner.fitter.fit.means.shape[1] < layout.size:
+    warmup = AdaptiveWarmup(chain, 1000, None, 200_000 if cheap else 100 + 200 * layout.size)
+    warmup.run()
+    if warmup.proposal.fit is None or warmup.proposal.fit.means.shape[1] < layout.size:
         history = History(every=1)
-        run_unrecorded(chain, [Window(_POINTS if cheap else 1000, 1, history)])
+        run_unrecorded(chain, Window(_POINTS if cheap else 1000, 1, history))
         return history.states, lambda chosen: (np.log(chosen.sum()), int(chosen.argmax()))
 
     # Importance sampling sees a small mass with few calls: only chosen points are evaluated.
-    fit = learner.fitter.proposal
+    fit = warmup.proposal.proposal
     wide = blend((0.7, fit), (0.3, replace(fit, chols=fit.chols * (1 + 2 / np.sqrt(layout.size)))))
     move = independence_move(wide, np.arange(layout.size), layout.integers)
     points = np.tile(chain.current, (_POINTS, 1))

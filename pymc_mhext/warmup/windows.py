@@ -1,6 +1,6 @@
 """How a tuner asks for transitions, and what it learns from them."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,21 +8,22 @@ import numpy as np
 
 from pymc_mhext.arrays import Floats
 from pymc_mhext.chain import Block, Chain
-from pymc_mhext.kernel.state import COLUMNS
+from pymc_mhext.kernel.state import COLUMNS, LOG_JACOBIAN
 from pymc_mhext.stats import Column, Kind, Unsettled
 
-_MOST_CANDIDATES = 20_000
+_CANDIDATES, _CANDIDATE_NUMBERS = 20_000, 2**21  # More would only slow the fit, or fill the memory.
 
 
 @dataclass
 class History:
     """The state after each draw. Or, from the kernel's log, one in ``every`` so many transitions.
 
-    Only the log shows the independence candidates.
+    Only the log shows the log densities, and the independence candidates.
     """
 
     every: int = 0
     _states: list[Floats] = field(default_factory=list)
+    _logps: list[Floats] = field(default_factory=list)
     _candidates: list[Floats] = field(default_factory=list)
     _seen: int = 0
     _kept: int = 0
@@ -32,19 +33,27 @@ class History:
             self._states.append(block.states.copy())
             return
         log, size = block.log.reshape(-1, block.log.shape[-1]), block.states.shape[1]
-        self._states.append(log[-self._seen % self.every :: self.every, COLUMNS:-size].copy())
+        kept = log[-self._seen % self.every :: self.every]
+        self._states.append(kept[:, COLUMNS:-size].copy())
+        self._logps.append(kept[:, Column.LOGP_CURRENT] + kept[:, LOG_JACOBIAN])
         self._seen += len(log)
-        if self._kept < _MOST_CANDIDATES:
-            self._candidates.append(log[log[:, Column.KIND] == Kind.INDEPENDENCE])
+        room = min(_CANDIDATES, _CANDIDATE_NUMBERS // size) - self._kept
+        if room > 0:
+            self._candidates.append(log[log[:, Column.KIND] == Kind.INDEPENDENCE][:room])
             self._kept += len(self._candidates[-1])
 
     @property
     def states(self) -> Floats:
         return np.concatenate(self._states)
 
+    @property
+    def logps(self) -> Floats:
+        """At each state, in its own space."""
+        return np.concatenate(self._logps)
+
     def candidates(self) -> tuple[Floats, Floats]:
         """The first independence candidates, rejected ones too, and their log p - log q."""
-        log = np.concatenate(self._candidates)[:_MOST_CANDIDATES]
+        log = np.concatenate(self._candidates)
         with np.errstate(invalid="ignore"):
             log_weights = log[:, Column.LOGP_CANDIDATE] - log[:, Column.LOGQ_FORWARD]
         size = (log.shape[1] - COLUMNS) // 2
@@ -73,13 +82,22 @@ class WarmupResult(NamedTuple):
 type Tuner = Generator[Window, None, WarmupResult]
 
 
-def run_unrecorded(chain: Chain, windows: Iterable[Window]) -> None:
-    """Run windows at once, unseen by PyMC. No other step gets a turn meanwhile."""
-    for draws, steps, history in windows:
-        log = history is not None and history.every > 0
-        while draws and steps:
-            count = min(draws, chain.block_size(steps, log))
-            draws -= count
-            block = chain.run(count, steps, log, promised=draws)
-            if history is not None:
-                history.add(block)
+def run_unrecorded(chain: Chain, window: Window) -> None:
+    """Run a window at once, unseen by PyMC. No other step gets a turn meanwhile."""
+    draws, steps, history = window
+    log = history is not None and history.every > 0
+    while draws and steps:
+        count = min(draws, chain.block_size(steps, log))
+        draws -= count
+        block = chain.run(count, steps, log, promised=draws)
+        if history is not None:
+            history.add(block)
+
+
+def run_tuner(chain: Chain, tuner: Tuner) -> WarmupResult:
+    """Run all of a tuner's windows at once."""
+    try:
+        while True:
+            run_unrecorded(chain, next(tuner))
+    except StopIteration as end:
+        return end.value

@@ -1,0 +1,217 @@
+"""The warm-up of ``AdaptiveMH``: a search for the modes, then windows of sampling and learning."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pymc_mhext.approximation.mixture import Mixture, blend
+from pymc_mhext.approximation.mixture_em import one_thread, single_component
+from pymc_mhext.arrays import Floats
+from pymc_mhext.chain import Chain
+from pymc_mhext.kernel.move import Move, MoveInfo
+from pymc_mhext.stats import Unsettled
+from pymc_mhext.target import Layout
+from pymc_mhext.target.propriety import is_flat
+from pymc_mhext.warmup.adapter import Adapter, Survey, WindowSummary
+from pymc_mhext.warmup.fitted_proposal import FittedProposal, fitted_elements
+from pymc_mhext.warmup.move_probabilities import BySquaredJump
+from pymc_mhext.warmup.redraws import Redraws
+from pymc_mhext.warmup.scaling import Scaling
+from pymc_mhext.warmup.schedule import Schedule, Windows
+from pymc_mhext.warmup.search import Search
+from pymc_mhext.warmup.single_site import SingleSite
+from pymc_mhext.warmup.windows import Tuner, WarmupResult, Window, run_tuner
+
+# Each of these adds its moves to those of the fit and of single elements.
+FURTHER_ADAPTERS: list[type[Adapter]] = [Scaling, Redraws]
+
+
+@dataclass(frozen=True)
+class _Effort:
+    """How freely calls are spent, which depends on what they cost."""
+
+    first_window: float  # As a multiple of the least that gives a fit.
+    patience: float  # Tuning ends when it has cost what a perfect fit would save on so many draws.
+    most_steps: int  # In a draw, for each element.
+    extra_steps: int  # Up to this many are spent on draws that are all but independent.
+
+
+_COMPILED = _Effort(first_window=3, patience=1500, most_steps=100, extra_steps=24)
+_PYTHON = _Effort(first_window=1, patience=500, most_steps=25, extra_steps=0)
+_BESIDE_OTHERS = 3  # Steps for each element. More gain little while the other steps stand still.
+_MOST_STEPS = 2000
+_FIRST_WINDOW, _FIRST_WINDOW_AN_ELEMENT = 150, 25
+_SETTLING = 40  # Transitions for each element, to reach typical values of what no search moves.
+_LEAST_BUDGET = (200, 20)  # Draws and steps, so that a short `tune` still learns something.
+_STILL_GROWING = 1.6  # From one window's spread to the next.
+_RUNNING_AWAY = 30.0  # From the first window's spread to the last.
+_MIXED = 40  # Autocorrelation times. A shorter warm-up cannot tell whether the chain mixes.
+_BURN_IN = 10  # Autocorrelation times, in which a chain forgets the start that it was given.
+_LOOSE, _TIGHT = 2.2, 1.12  # Autocorrelation times of the draws: acceptable, and all but perfect.
+
+
+def adaptive_infos(layout: Layout) -> list[MoveInfo]:
+    """The kinds of move that ``AdaptiveMH`` may make."""
+    kinds: list[type[Adapter]] = [FittedProposal, SingleSite, *FURTHER_ADAPTERS]
+    return list({info.kind: info for kind in kinds for info in kind.infos(layout)}.values())
+
+
+@dataclass(frozen=True)
+class Learned:
+    """A frozen kernel, which every chain of a run may share."""
+
+    moves: list[Move]
+    probs: Floats
+    starts: Floats  # Rows, of which each chain takes one at random.
+    burn_in: int  # Transitions.
+    result: WarmupResult
+
+    def tuner(self, chain: Chain, tune: int, calls: float) -> Tuner:
+        """Start a chain on its own, and burn it in. Its other tuning draws stand still."""
+        chain.set_moves([replace(move) for move in self.moves], probs=self.probs)
+        if tune and chain.calls < calls:
+            start = self.starts[chain.rng.integers(len(self.starts))]
+            if np.isfinite((density := chain.evaluate(start[None])[0]).sum()):
+                chain.set_state(start, density)
+        steps = self.result.steps
+        draws = int(min(tune, -(-self.burn_in // steps), max(calls - chain.calls, 0) / steps))
+        yield Window(draws, steps)
+        yield Window(tune - draws, 0)
+        return self.result
+
+
+class AdaptiveWarmup:
+    """Learns on one chain. ``steps`` is None for "auto", and ``calls`` caps the likelihood calls.
+
+    A step that has the whole model learns unseen, in ``run``. Any other must take turns with the
+    rest, through the windows of ``learn``.
+    """
+
+    def __init__(self, chain: Chain, tune: int, steps: int | None, calls: float) -> None:
+        self._chain, self._tune, self._steps, layout = chain, tune, steps, chain.layout
+        self._effort = _PYTHON if chain.target.calls_python else _COMPILED
+        each = self._effort.most_steps if layout.covers_model else _BESIDE_OTHERS
+        self._most_steps = min(each * layout.size, _MOST_STEPS)
+        unseen = np.maximum((tune, self._most_steps), _LEAST_BUDGET).prod() if tune else 0
+        self._schedule = Schedule(
+            chain,
+            BySquaredJump(chain),
+            draws=0 if layout.covers_model else tune,
+            steps=steps,
+            most_steps=4 * self._most_steps,
+            unseen=int(unseen),
+            calls=calls,
+        )
+        self.proposal, self._singles = FittedProposal(chain), SingleSite(chain)
+        self._adapters: list[Adapter] = [self._singles]
+        self._modes = np.empty((0, layout.size))
+        self._last: WindowSummary | None = None
+        self._spreads: list[Floats] = []
+        self._lengths: list[int] = []
+        self._times: list[float] = []  # The longest autocorrelation time in each window.
+
+    def run(self, earlier: Mixture | None = None) -> Learned:
+        """Learn at once, from a fit to an earlier run if there is one."""
+        chain = self._chain
+        result = run_tuner(chain, self.learn(earlier))
+        starts = chain.current[None, : chain.layout.size].copy()
+        if self._last is not None:
+            starts = self._last.states[len(self._last.states) // 2 :]
+        return Learned(chain.moves, chain.move_probs, starts, int(_BURN_IN * self._time()), result)
+
+    def learn(self, earlier: Mixture | None = None) -> Tuner:
+        """The same, in windows that add up to the tuning draws."""
+        chain, schedule, fitted = self._chain, self._schedule, fitted_elements(self._chain.layout)
+        first_fit = earlier if earlier or not self._tune else (yield from self._explore())
+        spare_calls = schedule.spare_calls if self._tune else lambda: 0
+        survey = Survey(fitted, first_fit, self._modes, spare_calls)
+        self._adapters = [self.proposal, self._singles, *(kind(chain) for kind in FURTHER_ADAPTERS)]
+        for adapter in self._adapters:
+            adapter.init(survey)
+
+        chain.progress.update(phase="fitting the proposal")
+        first = _FIRST_WINDOW + _FIRST_WINDOW_AN_ELEMENT * chain.layout.size
+        first = int(first * self._effort.first_window)
+        done = yield from schedule.expand(self._adapters, first, self._is_done)
+        unsettled = self._unsettled(done) if self._tune else Unsettled.UNTUNED * (not earlier)
+        steps = self._steps or self._choose_steps()
+        yield from schedule.finish(self._adapters, steps)
+        return WarmupResult(steps, self._describe(), Unsettled(unsettled), len(self._modes))
+
+    def _explore(self) -> Windows[Mixture | None]:
+        """The first fit, from the modes if they can be found."""
+        chain, layout, spare = self._chain, self._chain.layout, self._schedule.spare_calls
+        fitted = fitted_elements(layout)
+        if layout.integers.any() and not chain.noisy:
+            Search(chain, fitted, self._singles.conditional_scales, spare() / 4).settle_counts()
+        if layout.integers.any() or chain.noisy or not layout.covers_model:
+            # The search holds some variables still, so they must first reach typical values.
+            length = min(_SETTLING * layout.size, spare() / 4)
+            yield from self._schedule.window(self._adapters, length)
+        if not len(fitted):
+            return None
+        scales = self._singles.conditional_scales
+        # The search spends its time in the likelihood, and a user's own may need the threads.
+        with nullcontext() if chain.target.calls_python else one_thread():
+            search = Search(chain, fitted, scales, spare() / 2)
+            modes = [] if chain.noisy or spare() < 10 else search.run()
+        if not modes:
+            return single_component(chain.current[fitted], np.diag(scales[fitted]), 4.5)
+        self._modes = np.array([mode.point for mode in modes])
+        chain.set_state(modes[0].point, chain.evaluate(modes[0].point[None])[0])
+        # Flattened weights give a light mode enough candidates to measure its mass.
+        weights = np.exp([(mode.log_mass - modes[0].log_mass) / 3 for mode in modes])
+        parts = [single_component(mode.point[fitted], mode.chol) for mode in modes]
+        return blend(*zip(weights, parts, strict=True))
+
+    def _is_done(self, window: WindowSummary) -> bool:
+        """Whether the spread is steady, and more tuning would cost more than it could save."""
+        time = float(window.autocorr_times[:-1].max())
+        # The weights tell it with much less noise, but only for the places that candidates reach.
+        if np.isfinite(self.proposal.autocorr_time):
+            time = max(time / 3, self.proposal.autocorr_time)
+        self._last = window
+        self._spreads.append(window.spread[:-1][~self._chain.layout.integers])
+        self._lengths.append(window.length)
+        self._times.append(time)
+        if self.proposal.has_run_away():
+            return True
+        if len(self._times) < 2 or (self._spreads[-1] > _STILL_GROWING * self._spreads[-2]).any():
+            return False
+        return sum(self._lengths) > self._effort.patience * (self._time() - 1)
+
+    def _time(self) -> float:
+        """A window that happened to miss the sticky places looks better than the chain is."""
+        if not self._times:
+            return 2.0 * self._chain.layout.size
+        before, last = self._times[-2:][0], self._times[-1]
+        return last if last < 2 else last * float(np.clip(before / last / 1.5, 1.0, 9.0)) ** 0.5
+
+    def _unsettled(self, done: bool) -> Unsettled:
+        if self.proposal.has_run_away():
+            return Unsettled.IMPROPER
+        if done or np.divide(self._lengths, self._times).sum() > _MIXED:
+            return Unsettled(0)
+        grew = self._spreads and (self._spreads[-1] > _RUNNING_AWAY * self._spreads[0]).any()
+        if grew and is_flat(self._chain.layout.model):
+            return Unsettled.IMPROPER
+        short_of_calls = self._schedule.spare_calls() < _FIRST_WINDOW
+        return Unsettled.CALLS_TOO_FEW if short_of_calls else Unsettled.TUNE_TOO_SHORT
+
+    def _choose_steps(self) -> int:
+        """The fewest transitions that make draws nearly independent, as far as that pays."""
+        # Under geometric decay, k transitions leave an autocorrelation time of coth(k * rate).
+        rate = np.arctanh(1 / max(self._time(), 1.001))
+        loose, tight = np.ceil(np.arctanh([1 / _LOOSE, 1 / _TIGHT]) / rate)
+        return int(min(self._most_steps, max(loose, min(tight, self._effort.extra_steps))))
+
+    def _describe(self) -> str:
+        """The share of each kind of move, in words."""
+        chain = self._chain
+        shares = np.bincount([move.kind for move in chain.moves], chain.move_probs)
+        kinds = dict.fromkeys(move.kind for move in chain.moves)
+        words = ", ".join(f"{shares[kind]:.0%} {kind.name.lower()}" for kind in kinds) + " moves"
+        if (fit := self.proposal.fit) is not None:
+            words += f", from a mixture of {len(fit.weights)} Student-t component(s)"
+        return words
