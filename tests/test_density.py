@@ -305,3 +305,12 @@ def test_ode_solver_is_python_code_and_safe_on_threads():
         found = list(pool.map(target.log_likelihood, rates[:, None]))
     assert target.calls_python
     assert_allclose(found, np.exp(-np.outer(rates, times)).sum(axis=1), rtol=1e-5)
+
+
+def test_linear_algebra_of_a_bad_matrix_does_not_raise():
+    x = pt.dvector(shape=(4,))
+    matrix = x.reshape((2, 2))
+    parts = [pt.linalg.inv(matrix)[0, 0], pt.linalg.det(matrix), pt.linalg.eigh(matrix)[0][1]]
+    rows, found = np.array([[2, 1, 1, 2], [1, 1, 1, 1], [np.inf, 1, 1, np.nan]]), np.empty((3, 3))
+    compile_graph(x, writes=pt.stack(parts)).over_rows(rows, found)
+    assert_allclose(found, [[2 / 3, 3, 3], [np.nan, 0, 2], [np.nan] * 3])

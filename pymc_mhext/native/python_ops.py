@@ -1,6 +1,7 @@
 """Operations that only Python can run, inside an otherwise compiled graph."""
 
 from collections.abc import Callable, Iterable
+from hashlib import sha256
 from typing import Any
 
 import numba
@@ -18,6 +19,7 @@ from pytensor.link.numba.dispatch import basic as dispatch
 from pytensor.link.numba.dispatch.optimize.scalar_minimize import minimize_options
 from pytensor.link.numba.dispatch.optimize.scalar_root import root_options
 from pytensor.link.numba.dispatch.random import numba_core_rv_funcify
+from pytensor.scalar.basic import ScalarType
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.optimize import MinimizeScalarOp, RootScalarOp, ScipyWrapperOp
 from pytensor.tensor.random.op import RandomVariableWithCoreShape
@@ -81,7 +83,7 @@ def route_through_python(graph: FunctionGraph) -> dict[Variable, Callable[..., A
             graph.replace(node.outputs[0], inputs[0])
         elif _has_numba_version(node.op):
             continue
-        if all(isinstance(output.type, DenseTensorType) for output in outputs):
+        if all(isinstance(output.type, DenseTensorType | ScalarType) for output in outputs):
             handle = pt.lscalar()
             callables[handle] = _Perform(template, len(outputs))
             call = _CallPython().make_node(handle, inputs, outputs)
@@ -115,7 +117,7 @@ class _Perform:
             if value is None or not _fits(array.shape, output.type.shape):
                 found = "None" if value is None else f"an array of shape {array.shape}"
                 raise TypeError(f"{node.op} returned {found}, but it declares {output.type}.")
-            results.append(array)
+            results.append(array[()] if isinstance(output.type, ScalarType) else array)
         return tuple(results)
 
 
@@ -148,5 +150,5 @@ def _compile_call(op: _CallPython, node: Apply, **kwargs: Any) -> tuple[Any, str
         return call_python(handle.item(), inputs, returns)
 
     function = one_result if len(node.outputs) == 1 else all_results
-    kinds = "_".join(f"{out.type.dtype}x{out.type.ndim}" for out in node.outputs)
+    kinds = sha256(str(returns).encode()).hexdigest()[:16]
     return dispatch.numba_njit(function), f"{kinds}_{_STAMP}"
