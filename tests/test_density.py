@@ -314,3 +314,14 @@ def test_linear_algebra_of_a_bad_matrix_does_not_raise():
     rows, found = np.array([[2, 1, 1, 2], [1, 1, 1, 1], [np.inf, 1, 1, np.nan]]), np.empty((3, 3))
     compile_graph(x, writes=pt.stack(parts)).over_rows(rows, found)
     assert_allclose(found, [[2 / 3, 3, 3], [np.nan, 0, 2], [np.nan] * 3])
+
+
+def test_mixture_agrees_with_scipy_where_components_vanish():
+    x, data = pt.dvector(shape=(6,)), np.linspace(-40, 40, 30)
+    terms = pt.log(x[:3]) + pm.logp(pm.Normal.dist(x[3:]), data[:, None])
+    weights = [[0.2, 0.3, 0.5], [0, 0, 1], [1, 0, 0], [0, 0, 0], [np.nan, 1, 1], [1, np.inf, 1]]
+    rows, found = np.hstack([weights, [[-5, 0, 5]] * 6]), np.empty((6, 30))
+    compile_graph(x, writes=pt.logsumexp(terms, axis=-1)).over_rows(rows, found)
+    with np.errstate(all="ignore"):
+        each = np.log(weights)[:, None] + stats.norm([-5, 0, 5]).logpdf(data[:, None])
+        assert_allclose(found, special.logsumexp(each, axis=-1), rtol=1e-13)

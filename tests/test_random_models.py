@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from pymc_mhext.target import Layout, Target
 from pymc_mhext.target.likelihood import run_stages
 
-ROWS = 20  # Enough for the vectorised `exp` and `log`.
+ROWS = 30  # Enough for the rewrites that use vector instructions.
 ORDERED = {"transform": pm.distributions.transforms.ordered, "initval": [-1, 0, 1]}
 
 

@@ -28,12 +28,13 @@ from pymc_mhext.native.cache import stamp
 from pymc_mhext.native.folding import fold
 from pymc_mhext.native.indices import BOUNDS_REWRITE, raise_for_fixed_strays
 from pymc_mhext.native.linear_algebra import LINEAR_ALGEBRA_REWRITE
+from pymc_mhext.native.mixtures import MIXTURE_REWRITE
 from pymc_mhext.native.python_ops import route_through_python
 from pymc_mhext.native.routine import Routine, keep_callees_private, locate, stream_address
 from pymc_mhext.native.vector_math import VECTOR_REWRITES
 
 _MODE = NUMBA.including("random_make_inplace", "local_check_parameter_to_ninf_switch").register(
-    LINEAR_ALGEBRA_REWRITE, BOUNDS_REWRITE, *VECTOR_REWRITES
+    LINEAR_ALGEBRA_REWRITE, BOUNDS_REWRITE, MIXTURE_REWRITE, *VECTOR_REWRITES
 )
 _SMALL = 8  # Arrays up to this size may be shapes or axes, which the compiler needs to see.
 _STAMP = stamp(routines.__file__)  # Generated code calls that module, which its text does not show.
