@@ -2,18 +2,16 @@
 
 import html
 import math
-import operator
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
-import numpy as np
 import xarray as xr
 
 from pymc_mhext import stats
-from pymc_mhext.diagnostics.runs import StepLog, element_labels, find_group
-from pymc_mhext.diagnostics.transitions import recorded_steps, tabulate
+from pymc_mhext.diagnostics.runs import find_group, find_label
+from pymc_mhext.diagnostics.transitions import decided_by_correction, recorded_steps, tabulate
 
 _WIDTH = 88
 _MOST_ELEMENTS = 8
@@ -94,7 +92,7 @@ def explain(
     if not rows:
         idle = "The step made no transition in this draw: it was searching, or had finished tuning."
         return Explanation.of([Working(place, [], idle)])
-    moved = {step.name: _labels(step) for step in steps}
+    moved = {step.name: set(step.labels) for step in steps}
     workings = []
     for number, row in enumerate(rows, start=1):
         count = f", transition {number} of {len(rows)}" if len(rows) > 1 else ""
@@ -102,29 +100,6 @@ def explain(
         lines = [*_points(row, moved[row["step"]]), *_arithmetic(row)]
         workings.append(Working(heading, lines, _conclusion(row)))
     return Explanation.of(workings)
-
-
-def find_label(group: xr.Dataset, dim: str, label: int | None) -> int:
-    """The position of a chain or a draw, given its label. With none, the first."""
-    if label is None:
-        return 0
-    try:
-        operator.index(label)
-    except TypeError:
-        raise TypeError(f"{dim} must be an integer, but got {label!r}.") from None
-    labels = group[dim].to_numpy()
-    [positions] = np.nonzero(labels == label)
-    if not len(positions):
-        shown = labels if len(labels) <= 5 else [*labels[:3], "...", labels[-1]]
-        raise ValueError(
-            f"{dim}={label} is out of range: this run's {dim}s are {', '.join(map(str, shown))}."
-        )
-    return int(positions[0])
-
-
-def _labels(step: StepLog) -> set[str]:
-    shapes = {name: step.read(stats.CURRENT, name).shape[3:] for name in step.variables}
-    return {label for name, shape in shapes.items() for label, _ in element_labels(name, shape)}
 
 
 def _points(row: Mapping[str, Any], own: set[str]) -> Iterator[Line]:
@@ -192,7 +167,7 @@ def _role_of_correction(row: Mapping[str, Any]) -> str:
     else:
         cause = "The way there is likelier than the way back, so the correction hinders the move."
     uncorrected = math.exp(min(0.0, row["logp_candidate"] - row["logp_current"]))
-    if (row["u"] < uncorrected) == row["accepted"]:
+    if not decided_by_correction(row):
         return f"{cause} Without it a = {uncorrected:.5g}, with the same result."
     return (
         f"{cause} It changed the outcome: without it a = {uncorrected:.5g}, and the candidate "

@@ -1,5 +1,6 @@
 """Reading the groups of a ``DataTree``, and finding this package's steps in its statistics."""
 
+import operator
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -60,6 +61,24 @@ def move_labels(kinds: Sequence[Kind | str]) -> list[str]:
     ]
 
 
+def find_label(group: xr.Dataset, dim: str, label: int | None) -> int:
+    """The position of a chain or a draw, given its label. With none, the first."""
+    if label is None:
+        return 0
+    try:
+        operator.index(label)
+    except TypeError:
+        raise TypeError(f"{dim} must be an integer, but got {label!r}.") from None
+    labels = group[dim].to_numpy()
+    [positions] = np.nonzero(labels == label)
+    if not len(positions):
+        shown = labels if len(labels) <= 5 else [*labels[:3], "...", labels[-1]]
+        raise ValueError(
+            f"{dim}={label} is out of range: this run's {dim}s are {', '.join(map(str, shown))}."
+        )
+    return int(positions[0])
+
+
 def plain_name(statistic: object) -> str:
     """The name that the step gave a statistic, without the prefix that ``ZarrTrace`` adds."""
     return _ZARR_PREFIX.sub("", str(statistic))
@@ -100,6 +119,12 @@ class StepLog:
             for key in self.keys
             if key.startswith(prefix)
         }
+
+    @property
+    def labels(self) -> list[str]:
+        """The recorded elements, such as ``beta[0]``."""
+        shapes = {name: self.read(stats.CURRENT, name).shape[3:] for name in self.variables}
+        return [label for name, shape in shapes.items() for label, _ in element_labels(name, shape)]
 
     @property
     def variables(self) -> list[str]:

@@ -113,6 +113,14 @@ def _move_codes(step: StepLog, log: np.ndarray, names: dict[str, int]) -> np.nda
     return codes[np.nan_to_num(log[..., Column.MOVE]).astype(int)]
 
 
+def decided_by_correction(rows: Any) -> Any:
+    """Whether the same uniform draw would have had the other outcome with no Hastings term."""
+    with np.errstate(invalid="ignore"):
+        uncorrected = np.exp(np.minimum(0.0, rows["logp_candidate"] - rows["logp_current"]))
+    by_u = (rows["reason"] == "accepted") | (rows["reason"] == "rejected")
+    return by_u & ((rows["u"] < uncorrected) != rows["accepted"])
+
+
 def _elements(
     steps: Sequence[StepLog], side: str, posterior: xr.Dataset | None
 ) -> Iterator[tuple[str, list[np.ndarray | float], bool]]:

@@ -4,18 +4,17 @@ from collections.abc import Mapping
 from os import PathLike
 from typing import Any
 
-import xarray as xr
-
 from pymc_mhext.diagnostics.selection import Coords, VarNames
 from pymc_mhext.plots.canvas import require_matplotlib
-from pymc_mhext.plots.scene import read_scene
+from pymc_mhext.plots.scene import Runs, View, read_scenes
 
 
 def animate(
-    idata: xr.DataTree,
+    idata: Runs,
     var_names: VarNames = None,
     *,
     coords: Coords = None,
+    density: Any = None,
     chain: int | None = None,
     start: int | None = None,
     count: int = 30,
@@ -26,9 +25,13 @@ def animate(
 ) -> Any:
     """Play ``plot_transitions``: each candidate is proposed in one frame, and judged in the next.
 
+    The first frame shows the proposal around the current point. The second adds the proposal around
+    the candidate, the target term, the Hastings term and the outcome. A proposal's shape is
+    recovered from the record, and is left out where the record does not bear it out.
+
     Parameters
     ----------
-    idata, var_names, coords, chain, start, count, tuning, figure_kwargs
+    idata, var_names, coords, density, chain, start, count, tuning, figure_kwargs
         As in ``plot_transitions``.
     fps : float, default 2
         Frames a second.
@@ -52,8 +55,8 @@ def animate(
 
     if not fps > 0:
         raise ValueError(f"fps must be positive, but got {fps}.")
-    scene = read_scene(idata, var_names, coords, chain, start, count, tuning)
-    player = Player(scene, fps, figure_kwargs or {})
+    scenes = read_scenes(idata, View(var_names, coords, density, chain, start, count, tuning))
+    player = Player(scenes, fps, figure_kwargs or {})
     if path is not None:
         player.save(path)
     return player

@@ -1,17 +1,16 @@
 """The four classic views of a chain."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
 import numpy as np
-import pymc as pm
 import xarray as xr
-from pytensor.graph.basic import Variable
 
 from pymc_mhext.diagnostics.runs import find_group, read_posterior
-from pymc_mhext.diagnostics.selection import Coords, Element, VarNames, elements, restrict, select
-from pymc_mhext.plots.canvas import GREY, Canvas
+from pymc_mhext.diagnostics.selection import Coords, VarNames, elements, restrict, select
+from pymc_mhext.plots.canvas import GREY, Canvas, Key
+from pymc_mhext.plots.densities import Known, read_marginals
 
 _VIEWS = ("Histogram", "Trace", "Autocorrelation", "Running mean")
 _MOST_POINTS = 4000  # Along one line. More would not show, and would be slow to draw.
@@ -72,7 +71,7 @@ def plot_diagnostics(
             f"At most {most} elements fit. Pick some with var_names and coords, or raise ArviZ's "
             "rcParams['plot.max_subplots']."
         )
-    densities = _densities(density, chosen, whole)
+    densities = read_marginals(density, chosen, whole)
     tuning = _tuning_draws(idata, posterior)
 
     size = (13, 0.8 + 2.4 * len(chosen))
@@ -93,11 +92,11 @@ def plot_diagnostics(
         canvas.label(panel, title=view)
 
     chains = zip(posterior["chain"].to_numpy(), colours, strict=True)
-    keys = {f"chain {chain}": {"color": colour} for chain, colour in chains}
+    keys = {f"chain {chain}": Key(colour) for chain, colour in chains}
     if any(known is not None for known in densities):
-        keys["known density"] = {"color": "black"}
+        keys["known density"] = Key("black")
     if tuning:
-        keys["end of tuning"] = {"color": "black", "linestyle": "--"}
+        keys["end of tuning"] = Key("black", "dashes")
     canvas.legend(keys)
     return canvas.collection
 
@@ -109,30 +108,7 @@ def _tuning_draws(idata: xr.DataTree, posterior: xr.Dataset) -> xr.Dataset:
     return restrict(tuning, {"chain": posterior["chain"]})
 
 
-def _densities(density: Any, chosen: list[Element], posterior: xr.Dataset) -> list[Any]:
-    """The known density of each element, or None."""
-    if not isinstance(density, Mapping):
-        if density is not None and len({element.name for element in chosen}) > 1:
-            raise ValueError("With several variables, give density as a dict by variable name.")
-        return [_as_function(density)] * len(chosen)
-    by_name = {getattr(key, "name", key): _as_function(value) for key, value in density.items()}
-    labels = {element.label for element in chosen}
-    select(posterior, [name for name in by_name if name not in labels])  # Catches a misspelling.
-    return [by_name.get(element.label, by_name.get(element.name)) for element in chosen]
-
-
-def _as_function(density: Any) -> Callable[[np.ndarray], np.ndarray] | None:
-    if density is None:
-        return None
-    if isinstance(density, Variable):
-        return lambda x: np.exp(pm.logp(density, x).eval(mode="FAST_COMPILE"))
-    function = getattr(density, "pdf", getattr(density, "pmf", density))
-    if not callable(function):
-        raise TypeError(f"density must be a distribution or a function, but got {density!r}.")
-    return np.vectorize(function, otypes=[float])
-
-
-def _histogram(canvas: Canvas, panel: Any, values: np.ndarray, known: Any) -> None:
+def _histogram(canvas: Canvas, panel: Any, values: np.ndarray, known: Known | None) -> None:
     heights, edges = canvas.histogram(values)
     canvas.draw.hist(heights, edges[:-1], edges[1:], panel, color=GREY, alpha=0.5)
     if known is None:
@@ -140,9 +116,9 @@ def _histogram(canvas: Canvas, panel: Any, values: np.ndarray, known: Any) -> No
     grid = np.linspace(edges[0], edges[-1], 200)
     if values.dtype.kind in "biu":
         grid = np.unique(np.linspace(edges[0] + 0.5, edges[-1] - 0.5, 200).round()).astype(int)
-        canvas.draw.scatter(grid, known(grid), panel, color="black", size=12)
+        canvas.draw.scatter(grid, known.at(grid), panel, color="black", size=12)
     else:
-        canvas.draw.line(grid, known(grid), panel, color="black")
+        canvas.draw.line(grid, known.at(grid), panel, color="black")
 
 
 def _trace(

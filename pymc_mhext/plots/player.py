@@ -1,42 +1,52 @@
 """The frames of ``animate``. This module needs Matplotlib, so it is imported only on use."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
 from matplotlib.animation import FuncAnimation
+from matplotlib.axes import Axes
 
-from pymc_mhext.plots.scene import ACCEPTED, REJECTED, Scene, draw_backdrop
+from pymc_mhext.plots import backdrop, terms
+from pymc_mhext.plots.backdrop import ACCEPTED, REJECTED
+from pymc_mhext.plots.canvas import Canvas, Key
+from pymc_mhext.plots.densities import is_whole
+from pymc_mhext.plots.proposal import Shape
+from pymc_mhext.plots.scene import Limits, Scene, common_limits
 
-_OUTCOMES = {
-    "accepted": "u = {u:.2f} is lower: accept",
-    "rejected": "u = {u:.2f} is not lower: reject",
-    "zero_density": "outside the support: reject",
-    "nan_density": "the density is NaN: reject",
-    "same_state": "the candidate is the current point",
-}
+_FROM = ("#222222", "#9750b8")  # The colours of the proposal from x, and from y.
+_STEMS = ("q(y|x)", "q(x|y)")
 
 
 class Player(FuncAnimation):
     """An animation that a notebook shows with controls, and that saves a GIF with Pillow alone."""
 
-    def __init__(self, scene: Scene, fps: float, figure_kwargs: Mapping[str, Any]) -> None:
-        self._scene = scene
-        self._axes = axes = draw_backdrop(scene, "matplotlib", figure_kwargs).panels[0, 0]
-        [self._spurs] = axes.plot([], [], color=REJECTED, linewidth=0.7, alpha=0.45)
-        [self._path] = axes.plot([], [], color=ACCEPTED, linewidth=1.4)
-        [self._rejected] = axes.plot([], [], "x", color=REJECTED, markersize=5)
-        [self._accepted] = axes.plot([], [], "o", color=ACCEPTED, markersize=5)
-        axes.plot(*scene.current[0], "s", color="black")
-        [self._pending] = axes.plot([], [], "o--", markevery=[1], markersize=10, fillstyle="none")
+    def __init__(self, scenes: list[Scene], fps: float, figure_kwargs: Mapping[str, Any]) -> None:
+        flat, limits = len(scenes[0].labels) == 1, common_limits(scenes)
+        widths = {"transitions": 4.2, "proposal": 1.9, "density": 1.2, "terms": 2.6}
+        widths = widths if flat else {"transitions": 5.5, "terms": 3}
+        size = (11, 0.5 + 3.4 * len(scenes)) if flat else (9.5, 0.7 + 4.6 * len(scenes))
+        options = {"width_ratios": list(widths.values()), **figure_kwargs}
+        canvas = Canvas(range(len(scenes)), list(widths), size, "matplotlib", options)
+        keys = backdrop.keys(scenes, limits)
+        keys |= {"proposal from x": Key(_FROM[0]), "from y": Key(_FROM[1])}
+        canvas.legend(keys)
+        self._rows = [
+            _Row(canvas, *pair, limits) for pair in zip(canvas.panels, scenes, strict=True)
+        ]
+        figure = canvas.panels[0, 0].figure
         self._show(1)
         # Lay the figure out once, so that the axes hold still as the title changes.
-        axes.figure.draw_without_rendering()
-        axes.figure.set_layout_engine("none")
-        super().__init__(axes.figure, self._show, frames=2 * len(scene.table), interval=1000 / fps)
+        figure.draw_without_rendering()
+        figure.set_layout_engine("none")
+        frames = 2 * min(len(scene.table) for scene in scenes)
+        super().__init__(figure, self._show, frames=frames, interval=1000 / fps)
         if plt.get_backend().endswith("inline"):
-            plt.close(axes.figure)  # Or else a notebook shows a still beside the player.
+            plt.close(figure)  # Or else a notebook shows a still beside the player.
 
     def save(self, filename: Any, writer: Any = None, *args: Any, **kwargs: Any) -> None:
         if writer is None and Path(filename).suffix.lower() == ".gif":
@@ -44,20 +54,101 @@ class Player(FuncAnimation):
         super().save(filename, writer, *args, **kwargs)
 
     def _repr_html_(self) -> str:
-        return self.to_jshtml(default_mode="once")
+        style = "<style>.animation img { max-width: 100%; }</style>"
+        return style + self.to_jshtml(default_mode="once")
 
     def _show(self, frame: int) -> list[Any]:
-        scene, (index, judged) = self._scene, divmod(frame, 2)
-        done, row = index + judged, scene.table.iloc[index]
-        self._spurs.set_data(*scene.spurs(done).T)
-        self._path.set_data(*scene.path(done).T)
-        self._rejected.set_data(*scene.candidate[:done][scene.rejected[:done]].T)
-        self._accepted.set_data(*scene.candidate[:done][scene.accepted[:done]].T)
-        self._pending.set_data(*zip(scene.current[index], scene.candidate[index], strict=True))
-        colour = ACCEPTED if row["accepted"] else REJECTED
-        self._pending.set_color(colour if judged else "black")
-        title = f"Draw {row['draw']}: acceptance probability {row['accept_prob']:.2f}"
-        if judged:
-            title += ", " + _OUTCOMES[row["reason"]].format(u=row["u"])
-        self._axes.set_title(title, loc="left", fontsize="medium")
+        for row in self._rows:
+            row.show(frame // 2, judged=bool(frame % 2))
         return []
+
+
+class _Row:
+    """The panels of one run. Each frame replaces all that the last one drew."""
+
+    def __init__(
+        self, canvas: Canvas, panels: Sequence[Axes], scene: Scene, limits: Limits
+    ) -> None:
+        self._canvas, self._panels, self._scene, self._limits = canvas, panels, scene, limits
+        backdrop.draw_backdrop(canvas, panels[0], scene, limits)
+        if len(scene.labels) == 1:
+            backdrop.draw_marginal(canvas, panels[2], scene, limits)
+            canvas.limit(panels[1], "y", limits[1], is_whole(scene.draws[0]))
+            canvas.hide_ticks(panels[1], "y")
+            canvas.label(panels[1], "proposal, q")
+        terms.prepare(panels[-1])
+        self._lasting = {artist for panel in panels for artist in panel.get_children()}
+
+    def show(self, index: int, judged: bool) -> None:
+        scene, main = self._scene, self._panels[0]
+        for panel in self._panels:
+            for artist in set(panel.get_children()) - self._lasting:
+                artist.remove()
+        row = scene.table.iloc[index]
+        backdrop.draw_transitions(self._canvas, main, scene, self._limits, index + judged)
+        ends = np.array([scene.current[index], scene.candidate[index]])
+        colour = (ACCEPTED if row["accepted"] else REJECTED) if judged else "black"
+        main.plot(*backdrop.to_edge(ends, self._limits).T, "--", color=colour, linewidth=1)
+        for name, point, own in zip("xy", backdrop.to_edge(ends, self._limits), _FROM, strict=True):
+            main.plot(*point, "o", color=own, markersize=8, fillstyle="none")
+            shift = (-14, 7) if name == "x" else (8, 7)
+            main.annotate(f"${name}$", point, shift, textcoords="offset points", color=own, size=13)
+        shapes = [scene.proposal(index, candidate) for candidate in (False, True)[: 1 + judged]]
+        if len(scene.labels) == 1:
+            self._draw_curves(shapes, ends[:, 1], row)
+        else:
+            self._draw_outlines(shapes, ends)
+        prefix = f"{scene.name}: t" if scene.name else "T"
+        title = f"{prefix}ransition {index + 1}, {row['move']} move in draw {row['draw']}"
+        main.set_title(title, loc="left", fontsize="medium", parse_math=False)
+        terms.draw(self._panels[-1], row if judged else None, bool(scene.decided[index]))
+
+    def _draw_curves(self, shapes: list[Shape | None], ends: np.ndarray, row: pd.Series) -> None:
+        """The proposal from x and from y, each with a stem where it meets the other point."""
+        panel, top = self._panels[1], 0.0
+        for side, shape in enumerate(shapes):
+            # The bars of an integer's two proposals stand side by side.
+            shift = (0.2 - 0.4 * side) * is_whole(self._scene.draws[0])
+            colour, origin, end = _FROM[side], ends[side], ends[1 - side]
+            panel.plot(0, origin, ">", color=colour, markersize=7, clip_on=not self._inside(origin))
+            if shape is not None:
+                values, density = shape.points.T
+                top = max(top, density[self._inside(values)].max(initial=0))
+                if shift:
+                    panel.barh(values + shift, density, 0.4, color=colour, alpha=0.4)
+                else:
+                    panel.fill_betweenx(values, density, color=colour, alpha=0.1, linewidth=0)
+                    panel.plot(density, values, color=colour, linewidth=1.2)
+            elif side == 0 or math.isfinite(row["logp_candidate"]):
+                note, place = f"from {'xy'[side]}: shape not known", (0.03, 0.95 - 0.06 * side)
+                panel.annotate(note, place, xycoords="axes fraction", color=colour, size="x-small")
+            if (height := self._stem(shapes, side, end, row)) > 0:
+                style: Any = {"color": colour, "linewidth": 2.5, "markevery": [1], "markersize": 4}
+                panel.plot([0, height], [end + shift] * 2, "o-", **style)
+                label: Any = {"textcoords": "offset points", "va": "center", "size": "small"}
+                offset = (4, 7 if end >= origin else -7)
+                panel.annotate(_STEMS[side], (height, end + shift), offset, color=colour, **label)
+                top = max(top, height)
+        panel.set_xlim(0, 1.45 * top or 1)
+
+    def _stem(self, shapes: list[Shape | None], side: int, end: float, row: pd.Series) -> float:
+        """The density that the Hastings term used, if it belongs on this axis. Otherwise zero."""
+        logqs, shape = row[["logq_forward", "logq_reverse"]].to_numpy(float), shapes[side]
+        if not (self._scene.moves_one(row) and logqs.any() and self._inside(end)):
+            return 0.0
+        if shape is not None and shape.exact:
+            return float(np.interp(end, shape.points[:, 0], shape.points[:, 1], 0, 0))
+        # Beside a shape, a logged density that lacks its constant would be out of scale.
+        alone = not any(shapes) and math.isfinite(row["logp_candidate"])
+        return math.exp(min(logqs[side], 700)) if alone else 0.0
+
+    def _draw_outlines(self, shapes: list[Shape | None], ends: np.ndarray) -> None:
+        for shape, origin, colour in zip(shapes, ends, _FROM, strict=False):
+            if shape is not None and shape.exact:
+                self._panels[0].plot(*shape.points.T, color=colour, linewidth=1.1)
+            elif shape is not None:
+                dots = np.where(np.isnan(shape.points), origin, shape.points)
+                self._panels[0].plot(*dots.T, ".", color=colour, markersize=3, alpha=0.55)
+
+    def _inside(self, values: Any) -> Any:
+        return (self._limits[1][0] <= values) & (values <= self._limits[1][1])

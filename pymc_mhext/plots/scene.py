@@ -1,38 +1,71 @@
-"""A stretch of one chain's transitions, ready to draw over the posterior."""
+"""A stretch of one chain's transitions, and all else that a picture of them needs."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from pymc_mhext import stats
-from pymc_mhext.arrays import Floats
-from pymc_mhext.diagnostics.explain import find_label
-from pymc_mhext.diagnostics.runs import SAMPLE_DIMS, StepLog, element_labels, read_posterior
+from pymc_mhext.arrays import Flags, Floats
+from pymc_mhext.diagnostics.runs import (
+    SAMPLE_DIMS,
+    StepLog,
+    element_labels,
+    find_label,
+    read_posterior,
+)
 from pymc_mhext.diagnostics.selection import Coords, Element, VarNames, elements, select
-from pymc_mhext.diagnostics.transitions import recorded_steps, tabulate
-from pymc_mhext.plots.canvas import GREY, Canvas
+from pymc_mhext.diagnostics.steps import summarise_steps
+from pymc_mhext.diagnostics.transitions import decided_by_correction, recorded_steps, tabulate
+from pymc_mhext.plots.densities import Grid, is_whole, read_joint, read_marginals
+from pymc_mhext.plots.proposal import Proposal, Shape
 from pymc_mhext.stats import Column, Reason
 
-ACCEPTED = "#1f6fb4"
-REJECTED = "#d1492e"
-_MASSES = (0.95, 0.8, 0.5)
-_FARTHEST = 1.5  # How far a rejected candidate may stretch an axis, in multiples of the rest.
+type Runs = xr.DataTree | Sequence[xr.DataTree] | Mapping[Any, xr.DataTree]
+type Limits = list[tuple[float, float]]
+
+_FARTHEST = 0.9  # How far an outlier may stretch an axis, in multiples of the rest.
+_MOST_NUMBERS = 40_000  # Of the record, to recover a proposal from.
+
+
+class View(NamedTuple):
+    """What to show of a run: the arguments of ``plot_transitions``."""
+
+    var_names: VarNames
+    coords: Coords
+    density: Any
+    chain: int | None
+    start: int | None
+    length: int
+    tuning: bool
 
 
 @dataclass(frozen=True)
 class Scene:
     """Points are rows of (x, y). With one variable, x counts transitions and y is its value."""
 
+    name: str
     labels: list[str]
-    posterior: list[np.ndarray]  # The draws of each element.
+    draws: list[np.ndarray]  # Of each element.
+    target: Grid | None
     table: pd.DataFrame
     current: Floats
     candidate: Floats
+    record: "_Record"
+
+    @cached_property
+    def spread(self) -> Grid:
+        """The density of the draws."""
+        return Grid.of_draws(self.draws)
+
+    @property
+    def decided(self) -> Flags:
+        return decided_by_correction(self.table).to_numpy() & self._visible
 
     @property
     def accepted(self) -> np.ndarray:
@@ -59,38 +92,93 @@ class Scene:
         segments = np.hstack([self.current, self.candidate, np.full_like(self.current, np.nan)])
         return segments[:count][self.rejected[:count]].reshape(-1, 2)
 
-    def limits(self, axis: int) -> tuple[float, float]:
-        """Room for the path and the posterior, and for all but the wildest candidates."""
-        near = self.path(len(self.table))[:, axis]
-        if axis == 1 or len(self.labels) == 2:
-            draws = self.posterior[axis - 2].astype(float)
-            near = np.append(near, np.nanquantile(draws, [0.001, 0.999]))
-        reach = _FARTHEST * (np.nanmax(near) - np.nanmin(near)) or np.inf
-        far = self.candidate[:, axis]
-        far = far[(far > np.nanmin(near) - reach) & (far < np.nanmax(near) + reach)]
-        low, high = np.nanmin([*near, *far]), np.nanmax([*near, *far])
-        margin = (0.04 if len(self.labels) == 1 else 0.08) * (high - low) or 1.0
-        return low - margin, high + margin
+    def beyond(self, limits: Limits) -> Flags:
+        """Whether each candidate is off the scale."""
+        low, high = np.transpose(limits)
+        return ((self.candidate < low) | (self.candidate > high)).any(axis=1)
+
+    def proposal(self, index: int, candidate: bool) -> Shape | None:
+        """The proposal around a transition's current point, or around its candidate."""
+        row = self.table.iloc[[index]]
+        return self.record.proposal(row["step"].item(), row["move"].item()).around(row, candidate)
+
+    def moves_one(self, row: pd.Series) -> bool:
+        """Whether a transition changes what is drawn, and nothing else."""
+        labels = self.record.steps[row["step"]].labels
+        changed = [k for k in labels if row[f"current_{k}"] != row[f"candidate_{k}"]]
+        return changed == self.record.shown
 
 
-def read_scene(
-    idata: xr.DataTree,
-    var_names: VarNames,
-    coords: Coords,
-    chain: int | None,
-    start: int | None,
-    count: int,
-    tuning: bool,
-) -> Scene:
-    """The first ``count`` transitions of a chain from the draw ``start``."""
-    if count < 1:
-        raise ValueError(f"count must be at least 1, but got {count}.")
-    if set(SAMPLE_DIMS) & set(coords or {}):
+@dataclass(frozen=True)
+class _Record:
+    """A whole chain, from which the proposals are recovered when they are first needed."""
+
+    steps: dict[str, StepLog]
+    shown: list[str]
+    tuning: bool
+    _proposals: dict[tuple[str, str], Proposal] = field(default_factory=dict)
+
+    def proposal(self, name: str, move: str) -> Proposal:
+        if (name, move) not in self._proposals:
+            step = self.steps[name]
+            every = -(
+                -step.read(stats.TRANSITIONS)[..., 0].size
+                // max(_MOST_NUMBERS // len(step.labels), 2000)
+            )
+            statistics = step.statistics.isel(draw=slice(None, None, every))
+            table = tabulate([replace(step, statistics=statistics)], None)
+            steady = not self.tuning and len(summarise_steps(statistics)) == 1
+            own = table[table["move"] == move]
+            self._proposals[name, move] = Proposal(own, step.labels, self.shown, steady)
+        return self._proposals[name, move]
+
+
+def common_limits(scenes: Sequence[Scene]) -> Limits:
+    """Room for the shading and the paths, and for every point but the outliers."""
+    limits, flat = [], len(scenes[0].labels) == 1
+    for axis in (0, 1):
+        points = np.concatenate([np.r_[s.current[:, axis], s.candidate[:, axis]] for s in scenes])
+        if flat and axis == 0:
+            limits.append((-0.04 * points.max() - 0.2, 1.04 * points.max() + 0.2))
+            continue
+        grids = [grid for s in scenes for grid in (s.spread, s.target) if grid is not None]
+        core = [*(grid.extent(axis - 2) for grid in grids)]
+        core += [np.nanquantile(s.path(len(s.table))[:, axis], [0.1, 0.9]) for s in scenes]
+        low, high = np.nanmin(core), np.nanmax(core)
+        reach = _FARTHEST * (high - low)
+        near = points[(low - reach <= points) & (points <= high + reach)]
+        low, high = near.min(initial=low), near.max(initial=high)
+        margin = max(0.07 * (high - low), 0.6 * is_whole(scenes[0].draws[axis - 2]))
+        limits.append((low - margin, high + margin))
+    return limits
+
+
+def read_scenes(runs: Runs, view: View) -> list[Scene]:
+    """A scene for each run."""
+    if view.length < 1:
+        raise ValueError(f"count must be at least 1, but got {view.length}.")
+    if set(SAMPLE_DIMS) & set(view.coords or {}):
         raise ValueError("Pick the chain and the draws with chain, start and count, not coords.")
-    steps, posterior = recorded_steps(idata, tuning), read_posterior(idata)
-    chosen = _choose(posterior, steps, var_names, coords)
+    if isinstance(runs, list | tuple):
+        runs = {f"run {number}": run for number, run in enumerate(runs, start=1)}
+    named = runs if isinstance(runs, dict) else {"": runs}
+    scenes = [_read_scene(str(name), run, view) for name, run in named.items()]
+    if len({len(scene.labels) for scene in scenes}) != 1:
+        raise ValueError(
+            "Give at least one run, and the same number of elements in each: pick them with "
+            "var_names and coords."
+        )
+    return scenes
+
+
+def _read_scene(name: str, idata: Any, view: View) -> Scene:
+    """The first ``count`` transitions of a chain from the draw ``start``."""
+    steps, posterior, count = recorded_steps(idata, view.tuning), read_posterior(idata), view.length
+    chosen = _choose(posterior, steps, view.var_names, view.coords)
     columns = [_column(element, posterior, steps) for element in chosen]
-    table = tabulate(_stretch(steps, chain, start, count), posterior)
+    chain = steps[0].statistics.isel(chain=[find_label(steps[0].statistics, "chain", view.chain)])
+    steps = [replace(step, statistics=chain) for step in steps]
+    table = tabulate(_stretch(steps, view.start, count), posterior)
     current, candidate = (
         table[[f"{side}_{column}" for column in columns]].to_numpy(dtype=float, copy=True)
         for side in (stats.CURRENT, stats.CANDIDATE)
@@ -105,69 +193,22 @@ def read_scene(
     rows = np.flatnonzero(~elsewhere.all(axis=1))[:count]
     if not len(rows):
         raise ValueError("The chain made no transition from that draw on.")
-    current, candidate = current[rows], candidate[rows]
-    if len(chosen) == 1:
+    table, current, candidate = table.iloc[rows], current[rows], candidate[rows]
+    draws = [posterior[element.name].sel(element.where).to_numpy().ravel() for element in chosen]
+    flat, target = len(chosen) == 1, None
+    known = read_marginals(view.density, chosen, posterior)[0] if flat else read_joint(view.density)
+    if known is not None:
+        seen = np.vstack([current, candidate[np.isfinite(table["logp_candidate"])]]).T
+        possible = [
+            np.r_[a, b[np.isfinite(b)].astype(a.dtype)] for a, b in zip(draws, seen, strict=True)
+        ]
+        target = Grid.of_known(known, possible)
+    if flat:
         time = np.arange(len(rows))
         current, candidate = np.c_[time, current], np.c_[time + 1, candidate]
-    draws = [posterior[element.name].sel(element.where).to_numpy().ravel() for element in chosen]
-    return Scene([element.label for element in chosen], draws, table.iloc[rows], current, candidate)
-
-
-def draw_backdrop(scene: Scene, backend: str | None, figure_kwargs: Mapping[str, Any]) -> Canvas:
-    """The axes, the legend and the posterior. The transitions belong on the first panel."""
-    if len(scene.labels) == 1:
-        options = {"width_ratios": [5, 1], **figure_kwargs}
-        canvas = Canvas(["chain"], ["transitions", "posterior"], (9, 4), backend, options)
-        _marginal(canvas, scene)
-    else:
-        canvas = Canvas(["chain"], ["transitions"], (6.5, 5.5), backend, figure_kwargs)
-        _joint(canvas, scene)
-    panel = canvas.panels[0, 0]
-    canvas.label(panel, *["transition", *scene.labels][-2:])
-    canvas.draw.xlim(scene.limits(0), panel)
-    canvas.draw.ylim(scene.limits(1), panel)
-    canvas.legend(
-        {
-            "start": {"color": "black", "marker": "s", "linestyle": "none"},
-            "accepted": {"color": ACCEPTED, "marker": "o"},
-            "rejected": {"color": REJECTED, "marker": "x", "linestyle": "none"},
-            "posterior": {"color": GREY, "alpha": 0.4, "width": 8},
-        }
-    )
-    return canvas
-
-
-def _marginal(canvas: Canvas, scene: Scene) -> None:
-    [draws], (panel, side) = scene.posterior, canvas.panels[0]
-    for mass in _MASSES:
-        low, high = np.nanquantile(draws.astype(float), [(1 - mass) / 2, (1 + mass) / 2])
-        x = np.array(scene.limits(0))
-        canvas.draw.fill_between_y(
-            x, np.full(2, low), np.full(2, high), panel, color=GREY, alpha=0.12
-        )
-    heights, edges = canvas.histogram(draws)
-    canvas.draw.line(np.r_[0, heights.repeat(2), 0], edges.repeat(2), side, color=GREY)
-    canvas.draw.xlim((0, 1.1 * heights.max()), side)
-    canvas.draw.ylim(scene.limits(1), side)
-    canvas.draw.remove_ticks(side, axis="y")
-    canvas.label(side, "density")
-
-
-def _joint(canvas: Canvas, scene: Scene) -> None:
-    from arviz_stats.base import array_stats
-
-    (x, y), panel = scene.posterior, canvas.panels[0, 0]
-    smooth = all(len(np.unique(v[:5000])) > 50 and v.dtype.kind == "f" for v in (x, y))
-    if smooth and abs(np.corrcoef(x, y)[0, 1]) < 0.9999:
-        density, xs, ys, levels = array_stats.kde2d(x, y, hdi_probs=_MASSES)
-        for level in levels:
-            top = 2 * density.max()
-            canvas.draw.contourf(
-                xs, ys, density, panel, levels=[level, top], color=GREY, alpha=0.14
-            )
-    else:
-        every = slice(None, None, -(-len(x) // 2000))
-        canvas.draw.scatter(x[every], y[every], panel, color=GREY, alpha=0.1, size=60, width=0)
+    record = _Record({step.name: step for step in steps}, columns, view.tuning)
+    labels = [element.label for element in chosen]
+    return Scene(name, labels, draws, target, table, current, candidate, record)
 
 
 def _choose(
@@ -202,14 +243,11 @@ def _column(element: Element, posterior: xr.Dataset, steps: list[StepLog]) -> st
     return next(label for label, i in element_labels(element.name, shape) if i == index)
 
 
-def _stretch(
-    steps: list[StepLog], chain: int | None, start: int | None, count: int
-) -> list[StepLog]:
+def _stretch(steps: list[StepLog], start: int | None, count: int) -> list[StepLog]:
     """The fewest draws in which every step makes ``count`` transitions."""
     statistics = steps[0].statistics
-    row = 0 if chain is None else find_label(statistics, "chain", chain)
-    first = 0 if start is None else find_label(statistics, "draw", start)
-    reasons = [step.read(stats.TRANSITIONS)[row, first:, :, Column.REASON] for step in steps]
+    first = find_label(statistics, "draw", start)
+    reasons = [step.read(stats.TRANSITIONS)[0, first:, :, Column.REASON] for step in steps]
     made = np.min([(r > Reason.NONE).sum(axis=1).cumsum() for r in reasons], axis=0)
     draws = slice(first, first + int(np.searchsorted(made, count)) + 1)
-    return [replace(step, statistics=statistics.isel(chain=[row], draw=draws)) for step in steps]
+    return [replace(step, statistics=statistics.isel(draw=draws)) for step in steps]

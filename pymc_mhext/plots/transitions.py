@@ -1,19 +1,20 @@
-"""Accepted and rejected candidates over the posterior."""
+"""Accepted and rejected candidates over the draws or the target."""
 
 from collections.abc import Mapping
 from typing import Any
 
-import xarray as xr
-
 from pymc_mhext.diagnostics.selection import Coords, VarNames
-from pymc_mhext.plots.scene import ACCEPTED, REJECTED, draw_backdrop, read_scene
+from pymc_mhext.plots import backdrop
+from pymc_mhext.plots.canvas import Canvas
+from pymc_mhext.plots.scene import Runs, View, common_limits, read_scenes
 
 
 def plot_transitions(
-    idata: xr.DataTree,
+    idata: Runs,
     var_names: VarNames = None,
     *,
     coords: Coords = None,
+    density: Any = None,
     chain: int | None = None,
     start: int | None = None,
     count: int = 60,
@@ -21,17 +22,22 @@ def plot_transitions(
     backend: str | None = None,
     figure_kwargs: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Draw a chain's path, and the candidates that it rejected, over the posterior.
+    """Draw a chain's path, and the candidates that it rejected.
 
     One element is drawn against time, and two against each other. The shading holds 50%, 80% and
-    95% of the posterior draws.
+    95% of the target if ``density`` is given, or else of the draws. A ring marks each transition
+    whose outcome the Hastings correction decided.
 
     Parameters
     ----------
-    idata : DataTree
-        The result of ``pm.sample``, with a step that was given ``record=True``.
+    idata : DataTree, or a list or dict of them
+        The result of ``pm.sample``, with a step that was given ``record=True``. Several runs
+        are drawn side by side, titled by the dict's keys.
     var_names, coords : optional
         Pick one or two elements, as in ArviZ. By default, the first two that were recorded.
+    density : optional
+        The target, so that a wrong chain looks wrong: a PyMC or frozen SciPy distribution, or a
+        function that returns the density up to a constant. For two elements, their joint density.
     chain, start : int, optional
         The labels of the chain, and of the draw to begin at. The first of each by default.
     count : int, default 60
@@ -52,16 +58,19 @@ def plot_transitions(
     >>> with pm.Model():
     ...     theta = pm.Gamma("theta", alpha=11, beta=13)
     ...     idata = pm.sample(500, chains=2, step=mh.RandomWalkMH(scale=0.6, record=True))
-    >>> plots = mh.plot_transitions(idata, count=40)
+    >>> plots = mh.plot_transitions(idata, density=pm.Gamma.dist(11, 13), count=40)
     """
-    scene = read_scene(idata, var_names, coords, chain, start, count, tuning)
-    canvas = draw_backdrop(scene, backend, figure_kwargs or {})
-    draw, panel = canvas.draw, canvas.panels[0, 0]
-    draw.line(*scene.spurs(count).T, panel, color=REJECTED, width=0.7, alpha=0.45)
-    draw.line(*scene.path(count).T, panel, color=ACCEPTED, width=1.4)
-    cross = "x" if canvas.backend == "matplotlib" else "C1"
-    draw.scatter(*scene.candidate[scene.rejected].T, panel, color=REJECTED, marker=cross, size=26)
-    draw.scatter(*scene.candidate[scene.accepted].T, panel, color=ACCEPTED, size=22)
-    square = "s" if canvas.backend == "matplotlib" else "square"
-    draw.scatter(*scene.current[:1].T, panel, color="black", marker=square, size=36)
+    scenes = read_scenes(idata, View(var_names, coords, density, chain, start, count, tuning))
+    flat, limits, many = len(scenes[0].labels) == 1, common_limits(scenes), len(scenes) > 1
+    widths = ([4, 1] if flat else [1]) * len(scenes)
+    size = (6.2 * len(scenes) if many else 9, 4.2) if flat else (1.5 + 5.2 * len(scenes), 5.8)
+    options = {"width_ratios": widths, **(figure_kwargs or {})}
+    canvas = Canvas(["chain"], range(len(widths)), size, backend, options)
+    for scene, panels in zip(scenes, canvas.panels.reshape(len(scenes), -1), strict=True):
+        backdrop.draw_backdrop(canvas, panels[0], scene, limits)
+        backdrop.draw_transitions(canvas, panels[0], scene, limits, count)
+        canvas.label(panels[0], title=scene.name)
+        if flat:
+            backdrop.draw_marginal(canvas, panels[1], scene, limits)
+    canvas.legend(backdrop.keys(scenes, limits))
     return canvas.collection
