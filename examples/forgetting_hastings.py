@@ -31,8 +31,10 @@ def main(draws: int = 25_000, figures: Path = Path(__file__).parent / "figures")
         except ValueError as refusal:
             print(f"By default the mistake is refused: {refusal}\n")
         steps = {
-            "corrected": mh.RandomWalkMH(proposal=log_normal_walk),
-            "forgotten": mh.RandomWalkMH(proposal=log_normal_walk, symmetric=True, check=False),
+            "corrected": mh.RandomWalkMH(proposal=log_normal_walk, record=True),
+            "forgotten": mh.RandomWalkMH(
+                proposal=log_normal_walk, symmetric=True, check=False, record=True
+            ),
         }
         table = mh.compare(steps, **options)  # It warns that the two disagree.
         runs = {label: pm.sample(step=step, **options) for label, step in steps.items()}
@@ -59,6 +61,8 @@ def main(draws: int = 25_000, figures: Path = Path(__file__).parent / "figures")
     axes[1].legend(frameon=False, fontsize="small")
     figures.mkdir(exist_ok=True)
     figure.savefig(figures / "forgetting_hastings.png")
+    paths = mh.plot_transitions(runs, density=laws["corrected"])
+    paths.savefig(figures / "forgetting_hastings_transitions.png")
     return table
 
 

@@ -70,8 +70,9 @@ class Canvas:
         if self.backend == "bokeh" and "width_ratios" in options:
             # ArviZ gives each panel the width of its neighbour.
             ratios = np.divide(options["width_ratios"], sum(options["width_ratios"]))
+            total = options["figsize"][0] * (1 if options.get("figsize_units") == "dots" else 100)
             for row in self.panels:
-                for panel, width in zip(row, ratios * sum(p.width for p in row), strict=True):
+                for panel, width in zip(row, ratios * total, strict=True):
                     panel.width = int(width)
 
     @property

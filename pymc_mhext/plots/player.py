@@ -126,7 +126,8 @@ class _Row:
                 style: Any = {"color": colour, "linewidth": 2.5, "markevery": [1], "markersize": 4}
                 panel.plot([0, height], [end + shift] * 2, "o-", **style)
                 label: Any = {"textcoords": "offset points", "va": "center", "size": "small"}
-                offset = (4, 7 if end >= origin else -7)
+                label["bbox"] = terms.BEHIND_TEXT
+                offset = (5, 7 if end >= origin else -7)
                 panel.annotate(_STEMS[side], (height, end + shift), offset, color=colour, **label)
                 top = max(top, height)
         panel.set_xlim(0, 1.45 * top or 1)

@@ -16,7 +16,7 @@ _NO_RATIO = {
     "same_state": ("No move", "y is the\ncurrent point"),
 }
 _BLANK = (-3, 1)
-_BEHIND_TEXT = {"facecolor": "white", "edgecolor": "none", "pad": 1, "alpha": 0.8}
+BEHIND_TEXT = {"facecolor": "white", "edgecolor": "none", "pad": 1, "alpha": 0.8}
 
 
 def prepare(panel: Any) -> None:
@@ -59,8 +59,8 @@ def _bars(panel: Any, row: pd.Series, colours: list[str]) -> None:
         panel.arrow(start, place, end - start, 0, color=colour, length_includes_head=True, **shape)
         text = "0" if abs(value) < 1e-9 else f"{value:+.3g}"
         panel.text(
-            (start + end) / 2, place - 0.27, text, ha="center", size="small", bbox=_BEHIND_TEXT
+            (start + end) / 2, place - 0.27, text, ha="center", size="small", bbox=BEHIND_TEXT
         )
     panel.plot([log_u] * 2, [-0.6, 2.7], "--", color="black", linewidth=1)
-    panel.text(log_u, -0.66, "log u", ha="center", size="small")
+    panel.text(log_u, -0.66, "log u", ha="center", size="small", bbox=BEHIND_TEXT)
     panel.set_xlim(low, high)
