@@ -59,6 +59,7 @@ class Chain:
         self._density = np.zeros(2)
         self._stages = target.stages
         if cache is not None:
+            cache.current = self.current
             cheap = target.stages[: target.first_costly]
             self._stages = np.vstack([cheap, addresses([cache.routine])])
         # With no likelihood, the prior is what counts as a call.

@@ -1,15 +1,19 @@
 """Likelihood values that were computed before the chain asked for them."""
 
+import math
 import time
 from collections import Counter, deque
 from collections.abc import Iterable
 
+import numpy as np
+
 from pymc_mhext.arrays import Floats
+from pymc_mhext.evaluation.by_products import ByProducts
 from pymc_mhext.evaluation.journal import JournalWriter
 from pymc_mhext.evaluation.remote import Failure
 from pymc_mhext.evaluation.workers import Call, Workers
 from pymc_mhext.native.routine import Pair, Rng, python_routine
-from pymc_mhext.target import Target
+from pymc_mhext.target.likelihood import Evaluation, Likelihood
 
 
 class EvaluationCache:
@@ -20,10 +24,16 @@ class EvaluationCache:
     """
 
     def __init__(
-        self, target: Target, workers: Workers | None, journal: JournalWriter | None
+        self,
+        likelihood: Likelihood,
+        draws_noise: bool,
+        workers: Workers | None,
+        journal: JournalWriter | None,
+        by_products: ByProducts | None,
     ) -> None:
-        self.workers, self.journal, self._likelihood = workers, journal, target.log_likelihood
-        self._draws_noise = target.draws_noise
+        self.workers, self.journal, self._likelihood = workers, journal, likelihood
+        self._draws_noise, self.by_products = draws_noise, by_products
+        self.current = np.empty(0)  # The chain's own array, whose by-products must stay.
         self.routine = python_routine(self._take)
         self._calls: dict[bytes, list[Call]] = {}
         self._needed: deque[bytes] = deque()  # These two hold points whose calls have not begun.
@@ -31,14 +41,14 @@ class EvaluationCache:
         self.stored = self.computed = 0
         self.surprised = False  # Whether the chain has needed a point that was not requested.
         for point, value in journal.stored() if journal else ():
-            self._calls.setdefault(point, []).append(Call(point, value))
+            self._calls.setdefault(point, []).append(Call(point, Evaluation(value)))
             self.stored += 1
 
     def peek(self, point: bytes, skip: int) -> float | None:
         """The value that the chain will get at a point after ``skip`` earlier visits, if known."""
         calls = self._calls.get(point, [])
         outcome = calls[skip].outcome if skip < len(calls) else None
-        return None if isinstance(outcome, Failure) else outcome
+        return outcome.value if isinstance(outcome, Evaluation) else None
 
     def request(self, states: Floats | Iterable[bytes], guesses: Iterable[bytes] = ()) -> None:
         """Say what the workers should do next. ``guesses`` go only to those that would be idle."""
@@ -64,12 +74,19 @@ class EvaluationCache:
     def _take(self, x: Floats, y: Floats, rng: Rng) -> Pair:
         # A stored value uses up a seed too, so that a resumed chain goes on with the same noise.
         point, seed = x.tobytes(), rng.bit_generator.random_raw() if self._draws_noise else None
+        value, outputs = self._answer(point, seed)
+        if self.by_products is not None and math.isfinite(value):
+            self.by_products.add(point, value, outputs, self.current)
+        return value, 0.0
+
+    def _answer(self, point: bytes, seed: int | None) -> Evaluation:
         if point not in self._calls:
             if self.workers is None:
-                began, value = time.perf_counter(), self._likelihood(x, seed)
-                self._report(point, value, time.perf_counter() - began)
+                began = time.perf_counter()
+                evaluation = self._likelihood.evaluate(np.frombuffer(point), seed)
+                self._report(point, evaluation, time.perf_counter() - began)
                 self._save_if_due()
-                return value, 0.0
+                return evaluation
             self._begin_at_once(point)
         call = self._calls[point][0]
         if self.workers is not None:
@@ -81,7 +98,7 @@ class EvaluationCache:
         if isinstance(call.outcome, Failure):
             raise call.outcome.error
         assert call.outcome is not None
-        return call.outcome, 0.0
+        return call.outcome
 
     def _wait_for(self, call: Call, workers: Workers) -> None:
         workers.collect(wait=False)
@@ -108,10 +125,10 @@ class EvaluationCache:
             self.workers.submit(call)
             self._calls.setdefault(call.point, []).append(call)
 
-    def _report(self, point: bytes, value: float, seconds: float) -> None:
+    def _report(self, point: bytes, evaluation: Evaluation, seconds: float) -> None:
         self.computed += 1
         if self.journal is not None:
-            self.journal.add(point, value, seconds)
+            self.journal.add(point, *evaluation, seconds)
 
     def _save_if_due(self) -> None:
         if self.journal is not None and self.journal.due:

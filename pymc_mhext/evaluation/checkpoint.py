@@ -40,13 +40,14 @@ class Checkpoint:
     """A journal, and the target and settings that its contents must come from.
 
     ``settings`` must match in every release. ``fingerprints`` are hashes that another release may
-    compute differently, so they must match only when the releases do.
+    compute differently, so they must match only when the releases do. ``keep`` names the
+    by-products that this run stores, and may differ from run to run.
     """
 
     def __init__(
-        self, path: Path, target: Target, settings: Metadata, fingerprints: Metadata
+        self, path: Path, target: Target, settings: Metadata, fingerprints: Metadata, keep: str
     ) -> None:
-        self._journal, self._target = Journal(path), target
+        self._journal, self._target, self._keep = Journal(path), target, keep
         layout = target.layout
         shapes = [f"{slot.name}{list(slot.shape)}" for slot in layout.value_slots]
         [prior] = target.log_prior(layout.states_from_values(layout.default_values[None]))
@@ -87,7 +88,7 @@ class Checkpoint:
 
     def open_pilot(self) -> JournalWriter:
         """The journal of the run that checks a proposal's support."""
-        return JournalWriter(self._journal, "pilot")
+        return JournalWriter(self._journal, "pilot", self._keep)
 
     def open_chain(
         self, chain: ChainIdentity, seed: int, tune: int, start: Floats
@@ -112,7 +113,7 @@ class Checkpoint:
             if not (same or (not chain.seeded and self._starts_vary())):
                 raise self._refusal("other initvals")
             start = np.concatenate([stored_start[own], start[own.stop :]])
-        return JournalWriter(self._journal, chain.name), seed, start
+        return JournalWriter(self._journal, chain.name, self._keep), seed, start
 
     def note_chain(
         self, chain: ChainIdentity, seed: int, tune: int, start: Floats, noisy: bool
@@ -136,7 +137,7 @@ class Checkpoint:
             self._journal.note(_WARM_UP, {"seed": str(seed)})
         finished = shared.get(digest([start]), f"{_WARM_UP} of {chain.name}")
         name = self._journal.metadata(chain.name).get(_WARM_UP, finished)
-        return JournalWriter(self._journal, name), int(shared.get("seed", seed))
+        return JournalWriter(self._journal, name, self._keep), int(shared.get("seed", seed))
 
     def note_warm_up(self, chain: ChainIdentity, journal: JournalWriter, start: Floats) -> None:
         """Bind a chain to a finished warm-up, and offer that to later chains."""

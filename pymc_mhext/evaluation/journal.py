@@ -14,12 +14,19 @@ from pathlib import Path
 APPLICATION_ID = int.from_bytes(b"MHxt")
 FORMAT_VERSION = 1
 _UNSAVED_SECONDS = 0.25  # Of likelihood calls, or of waiting: about what a kill can lose.
+# Only `keep=` needs this table. A release that does not know it can still read all the rest.
+_OUTPUTS = (
+    "CREATE TABLE IF NOT EXISTS outputs (keep TEXT, point BLOB, log_likelihood REAL, outputs BLOB, "
+    "PRIMARY KEY (keep, point, log_likelihood))"
+)
 _SCHEMA = (
     "CREATE TABLE facts (scope TEXT, name TEXT, value TEXT, PRIMARY KEY (scope, name))",
     "CREATE TABLE evaluations (chain TEXT, point BLOB, log_likelihood REAL)",
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )
+
+type _OutputRow = tuple[str, bytes, float, bytes]
 
 
 class Journal:
@@ -75,11 +82,22 @@ class Journal:
         with self._transaction() as db:
             db.execute("DELETE FROM facts")
             db.execute("DELETE FROM evaluations")
+            db.execute("DROP TABLE IF EXISTS outputs")
 
-    def append(self, rows: list[tuple[str, bytes, float]]) -> None:
-        """Store evaluations, all of them or none."""
+    def append(self, rows: list[tuple[str, bytes, float]], outputs: list[_OutputRow]) -> None:
+        """Store evaluations and their outputs, all of them or none."""
         with self._transaction() as db:
             db.executemany("INSERT INTO evaluations VALUES (?, ?, ?)", rows)
+            if outputs:
+                db.execute(_OUTPUTS)
+                db.executemany("INSERT OR REPLACE INTO outputs VALUES (?, ?, ?, ?)", outputs)
+
+    def outputs(self, keep: str, point: bytes, value: float) -> bytes:
+        """The by-products of the call that gave this value. Empty if they were not stored."""
+        query = "SELECT outputs FROM outputs WHERE keep = ? AND point = ? AND log_likelihood = ?"
+        with self._transaction() as db:
+            db.execute(_OUTPUTS)
+            return b"".join(found for (found,) in db.execute(query, (keep, point, value)))
 
     @contextmanager
     def _transaction(self, create: bool = False) -> Iterator[sqlite3.Connection]:
@@ -109,8 +127,9 @@ class Journal:
 class JournalWriter:
     """One chain's part of a journal. It saves in batches, since each commit waits for the disk."""
 
-    def __init__(self, journal: Journal, chain: str) -> None:
-        self._journal, self.chain = journal, chain
+    def __init__(self, journal: Journal, chain: str, keep: str) -> None:
+        self._journal, self.chain, self._keep = journal, chain, keep
+        self._outputs: list[_OutputRow] = []
         self._rows: list[tuple[str, bytes, float]] = []
         self._seconds = 0.0
         self._saving = threading.Lock()
@@ -125,8 +144,18 @@ class JournalWriter:
         """What earlier runs computed for this chain."""
         return self._journal.evaluations(self.chain)
 
-    def add(self, point: bytes, value: float, seconds: float) -> None:
+    def outputs(self, point: bytes, value: float) -> bytes:
+        """The by-products that an earlier run stored with this value, if any."""
+        return self._journal.outputs(self._keep, point, value)
+
+    def add_outputs(self, point: bytes, value: float, outputs: bytes) -> None:
+        """Keep by-products, unless no chain could accept their point."""
+        if outputs and math.isfinite(value):
+            self._outputs.append((self._keep, point, value, outputs))
+
+    def add(self, point: bytes, value: float, outputs: bytes, seconds: float) -> None:
         """Keep a value that took this long to compute. It is saved soon even if never flushed."""
+        self.add_outputs(point, value, outputs)  # First, so that no value is saved without them.
         self._rows.append((self.chain, point, value))
         self._seconds += seconds
         if self._timer is None:
@@ -140,10 +169,10 @@ class JournalWriter:
             timer, self._timer = self._timer, None
             if timer is not None:
                 timer.cancel()
-            rows, seconds = self._rows.copy(), self._seconds
-            if rows:
-                self._journal.append(rows)
-                del self._rows[: len(rows)]
+            rows, outputs, seconds = self._rows.copy(), self._outputs.copy(), self._seconds
+            if rows or outputs:
+                self._journal.append(rows, outputs)
+                del self._rows[: len(rows)], self._outputs[: len(outputs)]
                 self._seconds -= seconds
 
     def _flush_unasked(self) -> None:

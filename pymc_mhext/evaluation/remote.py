@@ -14,7 +14,7 @@ import numpy as np
 
 from pymc_mhext import pickling
 from pymc_mhext.arrays import Floats
-from pymc_mhext.target.likelihood import Likelihood
+from pymc_mhext.target.likelihood import Evaluation, Likelihood
 
 _HOST = socket.gethostname()
 _LIKELIHOODS_KEPT = 8
@@ -33,7 +33,7 @@ class Task(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """A task's outcome: a log likelihood, the user's error, or None to ask for the payload."""
+    """A task's outcome: an ``Evaluation``, the user's error, or None to ask for the payload."""
 
     process: str
     thread: int
@@ -52,9 +52,9 @@ class WorkerLikelihood:
         self._likelihood, self._lock = likelihood, threading.Lock()
         self._copied: dict[Any, bytes] | None = None  # Generators that no call has yet drawn from.
 
-    def __call__(self, state: Floats, noisy: bool) -> float:
+    def __call__(self, state: Floats, noisy: bool) -> Evaluation:
         if not noisy:
-            return self._likelihood(state)
+            return self._likelihood.evaluate(state)
         with self._lock:
             if self._copied is None:
                 kinds = (np.random.BitGenerator, np.random.RandomState, random.Random)
@@ -62,13 +62,13 @@ class WorkerLikelihood:
                 self._copied = {generator: _position(generator) for generator in found}
         while True:  # Any call may be the first to draw from one, and is then made again.
             reseeded = len(self._copied)
-            value = self._likelihood(state)
+            evaluation = self._likelihood.evaluate(state)
             with self._lock:
                 for generator in [g for g, at in self._copied.items() if _position(g) != at]:
                     _reseed(generator)
                     del self._copied[generator]
                 if len(self._copied) == reseeded:
-                    return value
+                    return evaluation
 
 
 # Two caches of what a task would otherwise have to carry. Threads, and processes that are forked

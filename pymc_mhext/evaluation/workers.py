@@ -15,10 +15,12 @@ import numpy as np
 from pymc_mhext import pickling
 from pymc_mhext.evaluation import remote
 from pymc_mhext.evaluation.remote import Answer, Failure, Task
-from pymc_mhext.target.likelihood import Likelihood, agree
+from pymc_mhext.target.likelihood import Evaluation, Likelihood, agree
 
 _FIRST_GUESS = 16  # Of the size of a pool that does not tell it.
 _PATIENCE = 0.1  # Seconds. An endless wait would miss a Ctrl-C that came just as it began.
+
+type Report = Callable[[bytes, Evaluation, float], None]  # Told a call's point, result and seconds.
 
 
 @dataclass(eq=False, slots=True)
@@ -26,8 +28,8 @@ class Call:
     """One call of the likelihood, whose outcome is None until it has finished."""
 
     point: bytes
-    outcome: float | Failure | None = None
-    report: Callable[[bytes, float, float], None] | None = None  # Told the value and its cost.
+    outcome: Evaluation | Failure | None = None
+    report: Report | None = None
 
 
 class Workers:
@@ -89,7 +91,7 @@ class Workers:
             if future in self._pending:
                 self._take_in(*self._pending.pop(future), future.result())
 
-    def abandon(self, report: Callable[[bytes, float, float], None]) -> None:
+    def abandon(self, report: Report) -> None:
         """Report what one chain's calls have found, and cancel the rest of them."""
         for future, (call, task) in list(self._pending.items()):
             if call.report != report:
@@ -97,7 +99,7 @@ class Workers:
             del self._pending[future]
             if not future.cancel() and future.done() and future.exception() is None:
                 answer = future.result()
-                if isinstance(answer.outcome, float) and self._is_trusted(task, answer):
+                if isinstance(answer.outcome, Evaluation) and self._is_trusted(task, answer):
                     report(call.point, answer.outcome, answer.seconds)
 
     def _take_in(self, call: Call, task: Task, answer: Answer) -> None:
@@ -106,9 +108,9 @@ class Workers:
             self._refusals += 1
             self._deliver(call, answer.process)
             return
-        if isinstance(answer.outcome, float):
+        if isinstance(answer.outcome, Evaluation):
             if not (self._compared or self._is_trusted(task, answer)):
-                self._compare(call.point, answer.outcome)
+                self._compare(call.point, answer.outcome.value)
             if not self._is_trusted(task, answer):
                 self.submit(call)
                 return
@@ -117,7 +119,7 @@ class Workers:
         call.outcome = answer.outcome
 
     def _is_trusted(self, task: Task, answer: Answer) -> bool:
-        if answer.process == remote.process_name() or not math.isfinite(answer.outcome):
+        if answer.process == remote.process_name() or not math.isfinite(answer.outcome.value):
             return True
         # Until workers are told that the likelihood is noisy, they may all draw the same noise.
         return self._compared and task.noisy == self._noisy

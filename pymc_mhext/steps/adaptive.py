@@ -40,8 +40,8 @@ class AdaptiveMH(MetropolisHastings):
         Transitions for each stored draw, each of at most one likelihood call. "auto" picks enough
         for nearly independent draws, up to a cap. With ``record=True`` the default is 1.
     **options
-        ``record``, ``jitter``, ``check``, ``name``, ``executor`` and ``checkpoint``, as for
-        :class:`RandomWalkMH`, and PyMC's own keywords such as ``model``.
+        ``record``, ``jitter``, ``check``, ``name``, ``executor``, ``checkpoint`` and ``keep``, as
+        for :class:`RandomWalkMH`, and PyMC's own keywords such as ``model``.
 
     Examples
     --------

@@ -91,6 +91,26 @@ def read_flag(name: str, given: Any) -> bool:
     return bool(given)
 
 
+def read_keep(given: Any, model: pm.Model) -> dict[str, Variable]:
+    """Tensors by the names that they will have in ``sample_stats``."""
+    if not isinstance(given, Mapping | None):
+        raise TypeError(f"keep must be a dict such as {{'curve': tensor}}, not {given!r}.")
+    tensors = {}
+    for name, value in (given or {}).items():
+        if not isinstance(name, str) or not name or "/" in name:
+            raise ValueError(f"A name in keep must be a string with no '/' in it, not {name!r}.")
+        tensor = model.named_vars.get(value) if isinstance(value, str) else value
+        if not isinstance(tensor, Variable) or "complex" in getattr(
+            tensor.type, "dtype", "complex"
+        ):
+            raise TypeError(
+                f"keep[{name!r}] must be a tensor of real numbers, or the name of one in the "
+                f"model, not {value!r}."
+            )
+        tensors[name] = tensor
+    return tensors
+
+
 def read_path(given: Any) -> Path | None:
     """Where the checkpoint is, whatever the working directory later becomes."""
     if not isinstance(given, str | os.PathLike | None):

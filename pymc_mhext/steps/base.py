@@ -2,8 +2,9 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Any, ClassVar, NoReturn
 
 import psutil
@@ -21,6 +22,7 @@ from pymc_mhext.steps.arguments import (
     is_by_variable,
     read_count,
     read_flag,
+    read_keep,
     read_path,
     unknown_keyword,
 )
@@ -32,6 +34,7 @@ from pymc_mhext.steps.spec import SamplerSpec, warn_of_costly_deterministics
 from pymc_mhext.steps.start import is_default_start
 from pymc_mhext.target import Layout, Space, Target
 from pymc_mhext.target.identity import density_sources
+from pymc_mhext.target.kept import KeptTensors, Shapes
 from pymc_mhext.target.variables import list_names
 
 _TRACE_COPIES = 2  # PyMC holds each chain's statistics, and then stacks them.
@@ -51,6 +54,8 @@ class MetropolisHastings(HostedStep):
             )
         if options.get("blocked") is None or read_flag("blocked", options["blocked"]):
             return object.__new__(cls)
+        if options.get("keep"):
+            raise ValueError("keep needs one step for all that a tensor depends on: blocked=True.")
         model = pm.modelcontext(options.get("model"))
         keyed = next((k for k, value in options.items() if is_by_variable(model, value)), "")
         variables, setting = choose_variables(model, vars, options.get(keyed))
@@ -79,6 +84,7 @@ class MetropolisHastings(HostedStep):
         name: str | None = None,
         executor: Executor | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
+        keep: Mapping[str, Variable | str] | None = None,
         rng: Any = None,
         initial_point: Point | None = None,
         compile_kwargs: dict[str, Any] | None = None,
@@ -106,6 +112,8 @@ class MetropolisHastings(HostedStep):
         self._check = read_flag("check", check)
         self._executor = executor
         self._checkpoint_path = read_path(checkpoint)
+        self._keep = read_keep(keep, self.model)
+        self._kept_shapes: Shapes | None = None
         self._sources = [variable.name for variable in density_sources(self.model)]
         self._run: SamplingRun | None = None
         self._setup: ChainSetup | None = None
@@ -114,7 +122,7 @@ class MetropolisHastings(HostedStep):
         self._float = pytensor.config.floatX  # A spawned worker would have the default.
 
         self._compile(validate=True)
-        self._shapes = [slot.shape for slot in self._spec.target.layout.value_slots]
+        self._shapes = self._present_shapes()
         self._declare_statistics(self._output.shapes)
         warn_of_costly_deterministics(self._spec.target)
         roster.unused.add(self)
@@ -137,7 +145,7 @@ class MetropolisHastings(HostedStep):
             self._follow_model()
             # A worker is not told how many chains there are.
             self._require_memory(tune + draws, max(self._run.sequence.length, 2 * self._in_worker))
-            order = roster.join(self.name, self._checkpoint_path, identity)
+            order = roster.join(self, self._checkpoint_path, identity)
         except BaseException as error:
             roster.close()
             self._fail(error)
@@ -200,10 +208,16 @@ class MetropolisHastings(HostedStep):
         with pytensor.config.change_flags(floatX=self._float, traceback__limit=0):
             target = Target(Layout(self.model, self._variables, self._space))
             spec, checkpoint = self._make_spec(target), None
+            if self._keep:  # Measuring costs a call, so a worker is told the shapes.
+                kept = KeptTensors(target, self._keep, None if validate else self._kept_shapes)
+                spec, self._kept_shapes = replace(spec, kept=kept), kept.shapes
         if self._checkpoint_path is not None:
             settings = {"step": type(self).__name__, "steps_per_draw": str(self._steps or "auto")}
             settings |= {"jitter": str(self._jitter), **spec.settings}
-            checkpoint = Checkpoint(self._checkpoint_path, target, settings, spec.fingerprints)
+            keep = spec.kept.digest() if spec.kept else ""
+            checkpoint = Checkpoint(
+                self._checkpoint_path, target, settings, spec.fingerprints, keep
+            )
             if validate:
                 checkpoint.claim()
         if validate and self._check and spec.check is not None:
@@ -213,9 +227,7 @@ class MetropolisHastings(HostedStep):
             finally:
                 pilot.end_chain()
         rows = (self._steps or 1) * spec.sweep if self._record else 0
-        self._output = Output(
-            self.name, target.layout, spec.tallies, rows, spec.evidence(), spec.learns
-        )
+        self._output = Output(self.name, spec, rows)
         self._spec, self._checkpoint = spec, checkpoint
 
     def _follow_model(self) -> None:
@@ -228,19 +240,24 @@ class MetropolisHastings(HostedStep):
             self._compile(validate=self._was_stale)
         elif self._spec.data.changed():
             self._compile(validate=True)
-        if [slot.shape for slot in self._spec.target.layout.value_slots] != self._shapes:
+        if self._present_shapes() != self._shapes:
             raise ValueError(
                 f"New data has changed the shape of a variable since the step {self.name!r} was "
                 "built. Build the step again."
             )
 
+    def _present_shapes(self) -> Any:
+        return [slot.shape for slot in self._spec.target.layout.value_slots], self._kept_shapes
+
     def _require_memory(self, draws: int, chains: int) -> None:
         size = self._output.bytes_per_draw * draws * chains * _TRACE_COPIES
-        if self._record and size > (available := psutil.virtual_memory().available):
+        if (self._record or self._keep) and size > (available := psutil.virtual_memory().available):
+            option, cure = "keep", "keep smaller tensors"
+            if self._record:
+                option, cure = "record=True", "lower steps_per_draw"
             raise ValueError(
-                f"record=True would need {size / 1e9:,.1f} GB for {chains} chains of "
-                f"{draws:,} draws, and {available / 1e9:,.1f} GB of memory is free. Record a "
-                "shorter run, or lower steps_per_draw."
+                f"{option} would need {size / 1e9:,.1f} GB for {chains} chains of {draws:,} draws, "
+                f"and {available / 1e9:,.1f} GB of memory is free. Make a shorter run, or {cure}."
             )
 
     def __reduce__(self) -> Any:

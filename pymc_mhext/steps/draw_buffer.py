@@ -80,7 +80,7 @@ class DrawBuffer:
                 self._left = self._window.draws
             self._make_block(point)
         point, statistics, self._last_point = self._ready.pop()
-        if not self._ahead:
+        if not self._ahead and self._output.kept is None:
             self._commit_or_rewind()
             constants = self._health.statistics
             self._one_draw = self._output.one_at_a_time(self._chain, self._window, constants)
@@ -115,6 +115,12 @@ class DrawBuffer:
         if not np.array_equal(values, chain.given):
             if chain.noisy:
                 raise noisy_beside_others()
+            own = slice(chain.layout.value_size)
+            if self._output.kept is not None and not np.array_equal(values[own], chain.given[own]):
+                raise ValueError(
+                    f"Another step moves the variables of {self._output.name!r}, so what it keeps "
+                    "would not match the draws. Give those variables to this step alone."
+                )
             self._ahead = False
             chain.sync(values)
 

@@ -25,6 +25,11 @@ from pymc_mhext.evaluation.checkpoint import ChainIdentity
 
 type Stats = dict[str, Any]
 
+# PyMC or ArviZ would rename, drop, log or misread a statistic of one of these names.
+RESERVED_STATISTICS = frozenset(
+    {"chain", "draw", "tune", "in_warmup", "warning", "lp", "model_logp", "diverging", "energy"}
+    | {"acceptance_rate", "mean_tree_accept", "depth", "tree_size", "reached_max_treedepth"}
+)
 _UNSEEDED_ENTROPY = 2**96  # NumPy takes 128 bits from the system when it is given no seed.
 _AVERAGED_DRAWS = 1000  # For the acceptance that the progress bar shows.
 
@@ -193,6 +198,7 @@ class Roster:
         )  # Those that have not yet been run.
         self._chain: Hashable = None
         self._set_up: dict[str, Path | None] = {}  # Names and checkpoints, since any step drew.
+        self._statistics: set[str] = set()
 
     @classmethod
     def of(cls, model: pm.Model) -> "Roster":
@@ -200,9 +206,9 @@ class Roster:
             vars(model)["_mhext_roster"] = cls()
         return vars(model)["_mhext_roster"]
 
-    def join(self, name: str, checkpoint: Path | None, chain: ChainIdentity) -> int:
+    def join(self, step: HostedStep, checkpoint: Path | None, chain: ChainIdentity) -> int:
         """A step's place among those of a chain. PyMC sets them up in the order they run."""
-        shared = (str(chain.entropy), chain.key[:1])
+        name, shared = step.name, (str(chain.entropy), chain.key[:1])
         if len(chain.key) < 2 or shared != self._chain:
             self.close()
         if name in self._set_up:
@@ -212,12 +218,16 @@ class Roster:
             )
         if checkpoint is not None and checkpoint in self._set_up.values():
             raise ValueError(f"Two steps have the checkpoint {checkpoint}. Give each its own path.")
+        if twice := self._statistics.intersection(step.stats_dtypes_shapes):
+            raise ValueError(f"Two steps store {min(twice)!r}. Keep it in one of them only.")
+        self._statistics.update(step.stats_dtypes_shapes)
         self._chain, self._set_up[name] = shared, checkpoint
         return len(self._set_up) - 1
 
     def close(self) -> None:
         """The steps that are set up from now on belong to another chain."""
         self._set_up.clear()
+        self._statistics.clear()
 
     def __reduce__(self) -> Any:
         return type(None), ()  # A pickled model must load where this package is not installed.

@@ -48,8 +48,8 @@ class IndependentMH(MetropolisHastings):
     steps_per_draw : int
         Transitions for each stored draw.
     **options
-        ``record``, ``jitter``, ``check``, ``name``, ``executor`` and ``checkpoint``, as for
-        :class:`RandomWalkMH`, and PyMC's own keywords such as ``model``.
+        ``record``, ``jitter``, ``check``, ``name``, ``executor``, ``checkpoint`` and ``keep``, as
+        for :class:`RandomWalkMH`, and PyMC's own keywords such as ``model``.
 
     Examples
     --------

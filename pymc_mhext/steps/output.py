@@ -1,7 +1,8 @@
 """Turning the kernel's blocks into the points and statistics that PyMC's trace stores."""
 
+import math
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from itertools import repeat
 from operator import setitem
 from typing import Any
@@ -11,11 +12,11 @@ import numpy as np
 from pymc_mhext import stats
 from pymc_mhext.arrays import Floats, Point
 from pymc_mhext.chain import Block, Chain
-from pymc_mhext.kernel.move import MoveInfo
 from pymc_mhext.kernel.state import COLUMNS
-from pymc_mhext.stats import Column, Evidence, Kind, Reason, Tally, Weight, stat_name
-from pymc_mhext.steps.host import Stats
-from pymc_mhext.target import Layout
+from pymc_mhext.stats import Column, Kind, Reason, Tally, Weight, stat_name
+from pymc_mhext.steps.host import RESERVED_STATISTICS, Stats
+from pymc_mhext.steps.spec import SamplerSpec
+from pymc_mhext.target.kept import KeptTensors
 from pymc_mhext.warmup.windows import Window
 
 type Draw = tuple[Point, Stats, bytes]
@@ -24,17 +25,10 @@ type Draw = tuple[Point, Stats, bytes]
 class Output:
     """The statistics of one step. ``rows`` transitions of each draw are recorded."""
 
-    def __init__(
-        self,
-        name: str,
-        layout: Layout,
-        tallies: Sequence[MoveInfo],
-        rows: int,
-        evidence: Evidence,
-        learns: bool,
-    ) -> None:
-        self.name, self.layout, self.rows, self.evidence = name, layout, rows, evidence
-        self.learns = learns
+    def __init__(self, name: str, spec: SamplerSpec, rows: int) -> None:
+        layout, tallies, learns = spec.target.layout, spec.tallies, spec.learns
+        self.name, self.layout, self.rows, self.evidence = name, layout, rows, spec.evidence()
+        self.learns, self.kept = learns, spec.kept
         self.order = 0  # The step's place among those of the chain.
         self.has_weights = any(row.kind == Kind.INDEPENDENCE for row in tallies)
         kinds: list[tuple[str, Any, tuple[int, ...]]] = [
@@ -54,7 +48,15 @@ class Output:
         if learns:
             kinds.append((stats.WARMUP, np.float32, (len(stats.Warmup),)))
         self.shapes = {stat_name(name, key): (dtype, list(shape)) for key, dtype, shape in kinds}
-        self.bytes_per_draw = sum(np.dtype(t).itemsize * int(np.prod(s)) for _, t, s in kinds)
+        if self.kept is not None:
+            if taken := self.kept.shapes.keys() & {*self.shapes, *RESERVED_STATISTICS}:
+                raise ValueError(
+                    f"{min(taken)!r} is taken in sample_stats. Keep it by another name."
+                )
+            self.shapes |= {k: (self.kept.dtypes[k], list(s)) for k, s in self.kept.shapes.items()}
+        self.bytes_per_draw = sum(
+            np.dtype(dtype).itemsize * math.prod(shape) for dtype, shape in self.shapes.values()
+        )
         self._own = {slot.name: slot for slot in layout.value_slots[: len(layout.slots)]}
 
     def draws(self, block: Block, point: Point, chain: Chain, constants: Stats) -> list[Draw]:
@@ -73,12 +75,12 @@ class Output:
             columns.append(block.weights.copy())
         if self.rows:
             columns += self._record(block.log, chain.current)
-        points, statistics = (
-            _as_dicts(point, variables, count),
-            _as_dicts(
-                [*self.names, *constants], [*columns, *map(repeat, constants.values())], count
-            ),
-        )
+        named = dict(zip(self.names, columns, strict=True))
+        named |= {name: repeat(value) for name, value in constants.items()}
+        if self.kept is not None:
+            named |= _kept_values(self.kept, block, chain)
+        points = _as_dicts(dict(zip(point, variables, strict=True)), count)
+        statistics = _as_dicts(named, count)
         as_bytes = packed.view(f"V{packed.itemsize}").tolist()
         return list(zip(points, statistics, as_bytes, strict=True))
 
@@ -141,10 +143,18 @@ class Output:
         return columns
 
 
-def _as_dicts(names: Iterable[str], columns: list[Any], count: int) -> list[dict[str, Any]]:
+def _kept_values(kept: KeptTensors, block: Block, chain: Chain) -> dict[str, np.ndarray]:
+    cache, by_products = chain.cache, np.empty(0)
+    if cache is not None and cache.by_products is not None:
+        # A chain with a cache makes one draw at a time, so the block holds only its current state.
+        by_products = cache.by_products.at(chain.current, cache.journal, chain.noisy)
+    return kept.values(chain.complete(block.states), by_products)
+
+
+def _as_dicts(columns: dict[str, Iterable[Any]], count: int) -> list[dict[str, Any]]:
     # Filled a column at a time and in C, since at a few microseconds a draw this is a real cost.
     rows: list[dict[str, Any]] = [{} for _ in range(count)]
-    for name, column in zip(names, columns, strict=True):
+    for name, column in columns.items():
         deque(map(setitem, rows, repeat(name), column), maxlen=0)
     return rows
 

@@ -72,6 +72,9 @@ class RandomWalkMH(MetropolisHastings):
         Evaluates candidates side by side. It needs ``pm.sample(cores=1)``.
     checkpoint : path, optional
         A file from which the same script continues a run that was killed.
+    keep : dict, optional
+        Tensors to store with each draw in ``sample_stats``, under these names. A simulator's
+        output is taken from the likelihood call that the draw has already made.
 
     Examples
     --------

@@ -8,6 +8,7 @@ import numpy as np
 
 from pymc_mhext.arrays import Floats
 from pymc_mhext.chain import Chain
+from pymc_mhext.evaluation.by_products import ByProducts
 from pymc_mhext.evaluation.cache import EvaluationCache
 from pymc_mhext.evaluation.checkpoint import ChainIdentity, Checkpoint
 from pymc_mhext.evaluation.journal import JournalWriter
@@ -45,6 +46,7 @@ class SamplingRun:
         self._progress = Progress(name)
         self._spec: SamplerSpec | None = None
         self._workers: Workers | None = None
+        self._by_products: ByProducts | None = None
         self._warm_ups: dict[Hashable, _WarmUp] = {}
         self._open: list[EvaluationCache] = []
 
@@ -79,13 +81,16 @@ class SamplingRun:
         self, spec: SamplerSpec, journal: JournalWriter | None
     ) -> EvaluationCache | None:
         """What answers a chain's likelihood calls, unless the kernel can make them itself."""
+        likelihood = spec.target.log_likelihood if spec.kept is None else spec.kept.likelihood
         if spec is not self._spec:  # The first chain, or the data has changed since the last.
             self._spec, self._warm_ups = spec, {}
+            self._by_products = ByProducts(likelihood) if likelihood.output_size else None
             if self._executor is not None:
-                self._workers = Workers(self._executor, spec.target.log_likelihood)
-        if self._workers is None and journal is None and not spec.target.draws_noise:
+                self._workers = Workers(self._executor, likelihood)
+        uses = (spec.target.draws_noise, self._workers, journal, self._by_products)
+        if not any(uses):
             return None
-        self._open.append(EvaluationCache(spec.target, self._workers, journal))
+        self._open.append(EvaluationCache(likelihood, *uses))
         return self._open[-1]
 
     def end_chain(self) -> None:

@@ -15,6 +15,7 @@ from pymc_mhext.stats import Evidence
 from pymc_mhext.steps.data_watch import DataWatch
 from pymc_mhext.target import Target
 from pymc_mhext.target.identity import mutable_data
+from pymc_mhext.target.kept import KeptTensors
 from pymc_mhext.target.variables import list_names, prior_normalisation
 from pymc_mhext.warmup.windows import Tuner
 
@@ -31,18 +32,18 @@ class SamplerSpec:
     # What is learned once for all chains, from a started chain of its own and the tuning draws.
     warm_up: Callable[[Chain, int], Any] | None = None
     sweep: int = 1  # The transitions that `steps_per_draw` counts as one.
-    check: Callable[[EvaluationCache | None], None] | None = (
-        None  # Raises if the proposal is unsafe.
-    )
+    check: Callable[[EvaluationCache | None], None] | None = None  # Refuses an unsafe proposal.
     learns: bool = False  # Whether its statistics say what the warm-up found.
     normalised: bool = True  # Whether the independence proposal is known to integrate to one.
     draws_all: bool = True  # Whether it covers all of the step's variables.
     graphs: Sequence[Variable] = ()  # Those of the proposal, whose data is compiled in too.
     settings: dict[str, str] = field(default_factory=dict)  # A checkpoint must match these,
     fingerprints: dict[str, str] = field(default_factory=dict)  # and these within a release.
+    kept: KeptTensors | None = None
 
     def __post_init__(self) -> None:
-        self.data = DataWatch(mutable_data([*self.target.data, *self.graphs]))
+        kept = self.kept.graphs if self.kept else []
+        self.data = DataWatch(mutable_data([*self.target.data, *self.graphs, *kept]))
 
     def evidence(self) -> Evidence:
         """Whether the mean weight of the independence candidates is the evidence."""
@@ -58,7 +59,8 @@ def warn_of_costly_deterministics(target: Target) -> None:
     if costly := [v for v in deterministics if python_ops([v]) & target.python_ops]:
         warnings.warn(
             f"PyMC will call your Python function once more for every draw, outside any executor "
-            f"or checkpoint, to store the Deterministic {list_names(costly)}. To avoid that, pass "
+            f"or checkpoint, to store the Deterministic {list_names(costly)}. To avoid that, give "
+            "the tensor to the step instead, as in keep={'curve': tensor}, or pass "
             "pm.sample(var_names=[...]) without it.",
             stacklevel=4,
         )

@@ -64,7 +64,7 @@ class Target:
         self.log_likelihood = Likelihood(layout.state, totals[self.first_costly :])
         self.stages = addresses([*self._cheap, *self.log_likelihood.routines])
         self.python_ops = {op for terms in python for term in terms for op in term.python}
-        self.draws_noise = bool(_random_nodes([t.logp for terms in self._plan for t in terms]))
+        self.draws_noise = bool(random_nodes([t.logp for terms in self._plan for t in terms]))
         # A CustomDist's logp or a transform may hold data that the model's own graph does not.
         graphs = [term.logp for terms in self._plan for term in terms]
         self.data = mutable_data([*density_sources(layout.model), *graphs, log_jacobian])
@@ -156,7 +156,7 @@ def _raw_terms(layout: Layout, stand_ins: dict[Variable, Variable]) -> dict[Vari
     terms = {s: as_tensor(graph).sum() for s, graph in zip(sources, graphs, strict=True)}
     for source in model.basic_RVs:
         # PyMC refuses these too. Left alone, they would be averaged over as noise.
-        if any(not isinstance(v.owner.op, SimulatorRV) for v in _random_nodes([terms[source]])):
+        if any(not isinstance(v.owner.op, SimulatorRV) for v in random_nodes([terms[source]])):
             raise ValueError(
                 f"The density of {source.name!r} depends on a random variable that is not in the "
                 "model. Look for a Minibatch, a .dist(), or a variable of another model."
@@ -167,7 +167,7 @@ def _raw_terms(layout: Layout, stand_ins: dict[Variable, Variable]) -> dict[Vari
 def derive_logps(values: dict[Variable, Variable]) -> list[Variable]:
     """The log density of each random expression at its value, given the values of the others."""
     plain = all(map(_has_own_logp, values)) and all(
-        v in values or isinstance(v.type, RandomType) for v in _random_nodes(list(values))
+        v in values or isinstance(v.type, RandomType) for v in random_nodes(list(values))
     )
     # PyMC's slow search for measurable expressions has nothing to find among plain distributions.
     rewriter = MergeOptimizer() if plain else None
@@ -180,7 +180,8 @@ def _has_own_logp(variable: Variable) -> bool:
     return symbolic or isinstance(op, RandomVariable)
 
 
-def _random_nodes(graphs: list[Variable]) -> list[Variable]:
+def random_nodes(graphs: list[Variable]) -> list[Variable]:
+    """The random draws that these expressions make."""
     drawing = (RandomVariable, SymbolicRandomVariable)
     return [v for v in ancestors(graphs) if v.owner and isinstance(v.owner.op, drawing)]
 

@@ -3,49 +3,73 @@
 import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
 from pytensor.graph.basic import Variable
 
 from pymc_mhext.arrays import Floats, Integers, Table
-from pymc_mhext.kernel.transition import log_densities, log_density
+from pymc_mhext.kernel.transition import log_densities
 from pymc_mhext.native.graphs import compile_graph
 from pymc_mhext.native.packing import unpack
 from pymc_mhext.native.python_ops import are_thread_safe, python_ops
-from pymc_mhext.native.routine import Pair, Rng, Routine, addresses, routine
+from pymc_mhext.native.routine import Pair, Rng, Routine, addresses, call, routine
 
 _one_at_a_time = threading.Lock()  # Not one for each likelihood, since two may share a solver.
+
+
+class Evaluation(NamedTuple):
+    """The result of one likelihood call."""
+
+    value: float
+    outputs: bytes = b""  # Its by-products, as float64.
 
 
 class Likelihood:
     """A sum of expressions of the state, each run only if those before it are positive.
 
-    It pickles as its graphs alone, so a worker compiles nothing else of the model.
+    Each may have a vector of ``outputs`` that it computes on the way. The kernel cannot then use
+    the ``routines`` itself, since they write those. It pickles as its graphs alone, so a worker
+    compiles nothing else of the model.
     """
 
-    def __init__(self, state: Variable, summands: Sequence[Variable]) -> None:
-        self._graphs = (state, summands)
-        self.parts = [compile_graph(state, returns=[summand]) for summand in summands]
+    def __init__(
+        self, state: Variable, summands: Sequence[Variable], outputs: Sequence[Variable | None] = ()
+    ) -> None:
+        self._graphs, self.summands = (state, summands, outputs), summands
+        self.parts, self.output_size = [], 0
+        for summand, output in zip_longest(summands, outputs):
+            self.parts.append(
+                compile_graph(state, returns=[summand], writes=output, at=self.output_size)
+            )
+            self.output_size += 0 if output is None else output.type.shape[0]
         # As one stage, the sum is rounded alike in the kernel, in a worker and in a checkpoint.
         several = len(self.parts) > 1
         self.routines = [Routine(_sum, _Summands(addresses(self.parts)))] if several else self.parts
-        self._stages = addresses(self.routines)
         self._thread_safe = are_thread_safe(python_ops(summands))
 
-    def __call__(self, state: Floats, seed: int | None = None) -> float:
-        """The value at a state. If it draws random numbers, they are fresh unless seeded."""
+    def __call__(self, state: Floats) -> float:
+        """The value at a state, with fresh random numbers if it draws any."""
+        return self.evaluate(state).value
+
+    def evaluate(self, state: Floats, seed: int | None = None) -> Evaluation:
+        """The value and the outputs. If it draws random numbers, they are fresh unless seeded."""
+        outputs, value = np.full((1, self.output_size), np.nan), 0.0
         with nullcontext() if self._thread_safe else _one_at_a_time:
-            return float(run_stages(self._stages, state[None].copy(), seed)[0, 0])
+            for whole in self.routines:  # One, unless the model has no likelihood.
+                rng = np.random.default_rng(seed)
+                value += whole.over_rows(state[None].copy(), outputs, rng)[0, 0]
+        return Evaluation(float(value), outputs.tobytes())
 
     def __reduce__(self) -> Any:
         return type(self), self._graphs
 
 
-def run_stages(stages: Integers, states: Floats, seed: int | None = None) -> Floats:
+def run_stages(stages: Integers, states: Floats) -> Floats:
     """For each row, the log density, the log Jacobian and the number of stages that ran."""
     out = np.empty((len(states), 3))
-    log_densities(np.random.default_rng(seed), stages, np.ascontiguousarray(states), out)
+    log_densities(np.random.default_rng(), stages, np.ascontiguousarray(states), out)
     return out
 
 
@@ -60,4 +84,9 @@ class _Summands(NamedTuple):
 
 @routine
 def _sum(x: Floats, y: Floats, context: int, rng: Rng, index: int, step_size: float) -> Pair:
-    return log_density(unpack(context, _Summands).stages, x, rng)[0], 0.0
+    total = 0.0
+    for address, part in unpack(context, _Summands).stages:
+        total += call(address, part, x, y, rng, 0, 0.0)[0]
+        if not total > -np.inf:
+            break
+    return total, 0.0
