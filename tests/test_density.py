@@ -180,6 +180,9 @@ ATOMS = {
     "imputed hurdle": lambda: pm.HurdleLogNormal("x", psi=0.6, mu=0, sigma=1, observed=GAPPY),
     "dirac": lambda: pm.Mixture("x", [0.5, 0.5], [pm.DiracDelta.dist(0.0), pm.Normal.dist()]),
     "seldom clipped": lambda: clipped(-6),
+    "rounded": lambda: pm.CustomDist(
+        "x", dist=lambda size: pm.Normal.dist(0, 1e4, size=size).round()
+    ),
     "hand-written": spike_and_slab,
 }
 NO_ATOMS = {
@@ -247,13 +250,14 @@ def test_data_of_a_simulators_epsilon_is_followed():
     assert epsilon in target_of(model).data
 
 
-def test_one_row_of_data_is_not_broadcast_against_many():
-    with pm.Model() as model:
-        x = pm.Data("x", np.ones(3))
-        pm.Normal("y", pm.Normal("b") * x, observed=SIGNAL)
-        pm.set_data({"x": [2.0]})
-    with pytest.raises(ValueError, match="broadcast"):
-        density(target_of(model), [0])
+@pytest.mark.parametrize("held", [np.array, lambda y: pm.Data("observations", y)])
+def test_one_row_of_data_is_not_broadcast_against_many(held):
+    with pm.Model():
+        x = pm.Data("x", np.ones((3, 2)))
+        pm.Normal("y", pm.Normal("a") + x @ pm.Normal("b", shape=2), observed=held(SIGNAL))
+        pm.set_data({"x": [[2.0, 1.0]]})
+        with pytest.raises(ValueError, match="'x' has length 1 where 3 is needed"):
+            mh.RandomWalkMH()
 
 
 RING = np.array([[0, 1, 1], [1, 0, 1], [1, 1, 0]])

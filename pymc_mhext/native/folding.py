@@ -34,6 +34,8 @@ def fold(
     with np.errstate(all="ignore"):
         for node in toposort(outputs):
             inputs = [new.get(variable, variable) for variable in node.inputs]
+            if isinstance(node.op, Elemwise):
+                inputs = _forbid_broadcast_of_data(node, inputs)
             if (simpler := _simplify(node, inputs, ops)) is not None:
                 new[node.outputs[0]] = simpler
             else:
@@ -48,6 +50,26 @@ def evaluate(outputs: Sequence[Variable]) -> list[np.ndarray] | None:
     data = (v for v in graph_inputs(outputs) if isinstance(v, TensorSharedVariable))
     folded = fold(outputs, {v: pt.constant(v.get_value()) for v in data}, (*_FOLDED, Alloc))
     return [v.data for v in folded] if all(isinstance(v, Constant) for v in folded) else None
+
+
+def _forbid_broadcast_of_data(node: Apply, inputs: list[Variable]) -> list[Variable]:
+    """PyMC refuses to stretch data of one row to many. Made a constant, it would be stretched."""
+    for old, new in zip(node.inputs, list(inputs), strict=True):
+        for axis, lengths in enumerate(zip(old.type.shape, new.type.shape, strict=True)):
+            if lengths != (None, 1) or not (names := _one_row_data(old)):
+                continue
+            if rows := {v.type.shape[axis] for v in inputs} - {None, 1}:
+                raise ValueError(
+                    f"The data {names} has length 1 where {rows.pop()} is needed, and PyMC does "
+                    "not broadcast data. Give pm.set_data all the arrays that share this length."
+                )
+            inputs = [pt.specify_broadcastable(variable, axis) for variable in inputs]
+    return inputs
+
+
+def _one_row_data(variable: Variable) -> str:
+    data = (v for v in graph_inputs([variable]) if isinstance(v, TensorSharedVariable))
+    return ", ".join(repr(v.name) for v in data if 1 in v.get_value(borrow=True).shape)
 
 
 def _simplify(node: Apply, inputs: list[Any], ops: tuple[type, ...]) -> Variable | None:

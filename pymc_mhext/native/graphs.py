@@ -102,9 +102,10 @@ def _rewrite(
             inputs[replacements[shared]] = "rng"
             continue
         value = shared.get_value()
-        if isinstance(value, np.ndarray) and _stays_input(shared, value):
+        if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.ndim == 0:
+            # As an input, a new value of this scalar needs no new machine code.
             replacements[shared] = shared.type()
-            inputs[replacements[shared]] = np.array(value, order="C")
+            inputs[replacements[shared]] = value
         else:
             replacements[shared] = shared.type.make_constant(value)
     graph = FunctionGraph(list(inputs), fold(outputs, replacements), clone=False)
@@ -125,16 +126,6 @@ def _rewriter(registered: int) -> Any:
 def _count_rewrites(database: RewriteDatabase) -> int:
     members = (member for name in database._names for member in database.__db__[name])
     return sum(_count_rewrites(m) if isinstance(m, RewriteDatabase) else 1 for m in members)
-
-
-def _stays_input(shared: SharedVariable, value: np.ndarray) -> bool:
-    """Whether data is better not made a constant."""
-    if value.ndim == 0:
-        return value.dtype.kind == "f"  # A new value then needs no new machine code.
-    # A constant's one row would be broadcast against many, which PyMC refuses as a mistake.
-    return any(
-        n == 1 != declared for n, declared in zip(value.shape, shared.type.shape, strict=True)
-    )
 
 
 def _lift_constants(graph: FunctionGraph) -> list[np.ndarray]:

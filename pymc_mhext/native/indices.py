@@ -166,9 +166,16 @@ def _doubtful_indices(node: Apply) -> Iterator[tuple[int, int]]:
             if length is not None and not _first_stray(np.asarray(index.data), length):
                 continue
             # Measuring a loop's history would keep PyTensor from shortening it.
-            if length is None and isinstance(node.op, Subtensor) and node.inputs[0].owner:
+            if length is None and isinstance(node.op, Subtensor) and _is_history(node.inputs[0]):
                 continue
         yield place, axis
+
+
+def _is_history(array: Variable) -> bool:
+    op = array.owner_op
+    return isinstance(op, Scan) or (
+        isinstance(op, Subtensor) and _is_history(array.owner.inputs[0])
+    )
 
 
 def _length(array: Variable, axis: int) -> Variable:

@@ -11,13 +11,23 @@ from pymc.distributions.shape_utils import change_dist_size
 from pymc.pytensorf import replace_rng_nodes
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
-from pytensor.scalar.basic import Clip, Maximum, Minimum
+from pytensor.scalar.basic import (
+    Ceil,
+    Clip,
+    Floor,
+    Maximum,
+    Minimum,
+    RoundHalfAwayFromZero,
+    RoundHalfToEven,
+)
 from pytensor.tensor.elemwise import Elemwise
 
 from pymc_mhext.native.python_ops import python_ops
 from pymc_mhext.target.layout import Layout, as_tensor
 from pymc_mhext.target.variables import is_custom, is_integer, is_random, nested_parts
 
+# Each of these sends a whole interval to one value.
+_FLATTENING = (Ceil, Clip, Floor, Maximum, Minimum, RoundHalfAwayFromZero, RoundHalfToEven)
 _DRAWS = 4000
 _MOST_NUMBERS = 2_000_000  # Large variables get fewer draws.
 _SHARE = 0.005  # Of the draws. A `random` that resamples a table of values repeats less often.
@@ -53,7 +63,7 @@ def _has_atom_by_design(part: Variable) -> bool:
         inner = [v for v in ancestors(op.inner_outputs) if v.owner]
         # What precedes a draw only sets its parameters, and may be clipped freely.
         draws = list(filter(is_random, inner))
-        clips = (v for v in ancestors(op.inner_outputs, blockers=draws) if _is_clip(v))
+        clips = (v for v in ancestors(op.inner_outputs, blockers=draws) if _flattens(v))
         return any(not set(draws).isdisjoint(ancestors([clip])) for clip in clips)
     return isinstance(op, DiracDeltaRV)
 
@@ -65,9 +75,9 @@ def _constant(variable: Variable) -> np.ndarray:
     return np.asarray(getattr(variable, "data", np.nan))
 
 
-def _is_clip(variable: Variable) -> bool:
+def _flattens(variable: Variable) -> bool:
     op = variable.owner_op
-    return isinstance(op, Elemwise) and isinstance(op.scalar_op, Clip | Maximum | Minimum)
+    return isinstance(op, Elemwise) and isinstance(op.scalar_op, _FLATTENING)
 
 
 def _draws_repeat(layout: Layout, variable: Variable) -> bool:
