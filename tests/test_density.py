@@ -274,6 +274,7 @@ NORMALISED = {
         False,
     ),
     "nested": (lambda: wrapped(pm.CAR, np.zeros(3), RING, 0.5, 1), False),
+    "bare simplex": (lambda: wrapped(pm.Dirichlet, np.ones(3)), False),
     "derived density": (lambda: wrapped(pm.Gamma, 2, 1, shift=1.0), True),
     "truncated": (lambda: pm.Truncated("x", pm.StudentT.dist(3), lower=0), True),
     "mixture": (lambda: pm.NormalMixture("x", [0.5, 0.5], [0, 1], 1), True),

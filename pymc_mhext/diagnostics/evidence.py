@@ -32,8 +32,8 @@ _REFUSALS = {
     ),
     Evidence.UNNORMALISED_PRIOR: (
         "a prior is not known to be normalised. A transform such as `ordered` cuts off part of a "
-        "prior's mass, and a custom density may lack its constant. Write the prior with standard "
-        "distributions and their own transforms."
+        "prior's mass, and a custom density may lack its constant, as CAR and LKJ do even when "
+        "observed. Use standard distributions and their own transforms."
     ),
     Evidence.UNNORMALISED_PROPOSAL: (
         "the proposal of step {} is not known to be normalised, and a missing constant would go "

@@ -12,6 +12,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.op import Op
 from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.scalar.basic import Switch
 from pytensor.tensor.basic import Alloc, MakeVector
@@ -27,7 +28,7 @@ _MOST_OPERANDS = 31  # Of a NumPy ufunc.
 def fold(
     outputs: Sequence[Variable],
     replacements: dict[Variable, Variable],
-    ops: tuple[type, ...] = _FOLDED,
+    ops: tuple[type[Op], ...] = _FOLDED,
 ) -> list[Variable]:
     """A copy of the graph with its inputs replaced. It shares no node with the original."""
     new = dict(replacements)
@@ -72,7 +73,7 @@ def _one_row_data(variable: Variable) -> str:
     return ", ".join(repr(v.name) for v in data if 1 in v.get_value(borrow=True).shape)
 
 
-def _simplify(node: Apply, inputs: list[Any], ops: tuple[type, ...]) -> Variable | None:
+def _simplify(node: Apply, inputs: list[Any], ops: tuple[type[Op], ...]) -> Variable | None:
     op: Any = node.op
     output = node.outputs[0]
     if isinstance(op, Shape) and None not in inputs[0].type.shape:

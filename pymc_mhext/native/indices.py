@@ -77,8 +77,8 @@ def require_in_range(logp: Variable, strays: Iterable[Stray]) -> Variable:
 def raise_for_fixed_strays(graph: FunctionGraph) -> None:
     """Raise now what a rewritten graph would raise on every call."""
     for node in graph.apply_nodes:
-        if isinstance(node.op, _Require) and getattr(node.inputs[1], "data", 0):
-            raise OutOfRangeError(node.op.label, int(node.inputs[1].data))
+        if isinstance(node.op, _Require) and (stray := int(getattr(node.inputs[1], "data", 0))):
+            raise OutOfRangeError(node.op.label, stray)
 
 
 def _confine_all(graphs: Sequence[Variable], context: str) -> tuple[list[Variable], list[Stray]]:

@@ -107,7 +107,7 @@ def prior_normalisation(model: pm.Model) -> Evidence:
     if (
         any(isinstance(part.owner.op, _LACK_CONSTANT) for part in [*priors, *observed])
         or any(is_custom(part) and not _has_derived_density(part) for part in priors)
-        or not all(_covers_support(v, model.rvs_to_transforms[v]) for v in model.free_RVs)
+        or not all(_covers_support(model, v) for v in model.free_RVs)
     ):
         return Evidence.UNNORMALISED_PRIOR
     return Evidence.VALID
@@ -152,13 +152,17 @@ def _has_derived_density(variable: Variable) -> bool:
     return bool(getattr(variable.owner.op, "inline_logprob", False))
 
 
-def _covers_support(variable: Variable, transform: Any) -> bool:
+def _covers_support(model: pm.Model, variable: Variable) -> bool:
     """A distribution's own transform reaches all of its support. Any other may cut some off."""
-    if transform is None:
-        return True
-    op = variable.owner.op
-    default = _default_transform(getattr(op, "core_op", op), variable)
-    return _describe(transform) == _describe(default)
+    if (transform := model.rvs_to_transforms[variable]) is not None:
+        return _describe(transform) == _describe(_own_transform(variable))
+    # A density on a surface, such as a simplex, has its constant only there.
+    joint = (p for p in nested_parts(model, variable) if getattr(p.owner.op, "ndim_supp", 0))
+    return all(_own_transform(part) is None for part in joint)
+
+
+def _own_transform(variable: Variable) -> Any:
+    return _default_transform(getattr(variable.owner.op, "core_op", variable.owner.op), variable)
 
 
 def _describe(transform: Any) -> tuple[Any, Any]:
