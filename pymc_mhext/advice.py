@@ -205,7 +205,7 @@ def _step_size(step: StepSummary, move: MoveTotals, slow: bool) -> Iterator[Find
         return
     too_large = rate < _GOOD_ACCEPTANCE[0]
     if not _has_length(step, move, too_large):
-        if too_large and step.has_integers and not np.all(step.certain):
+        if rate < HARDLY and step.has_integers and not np.all(step.certain):
             yield Finding(
                 f"{_opening(step, rate)} to change an integer. That is no fault if the integer is "
                 f"nearly certain, and shorter steps cannot help if it is stuck. {TOGETHER}",

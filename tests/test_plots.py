@@ -98,7 +98,9 @@ def test_an_animation_has_two_frames_for_each_transition(tmp_path):
     player = mh.animate(gamma_run(), count=2, path=tmp_path / "chain.gif")
     with Image.open(tmp_path / "chain.gif") as gif:
         assert gif.n_frames == 4
-    assert player._repr_html_().count("data:image/png") == 4
+    page = player._repr_html_()
+    assert page.count("data:image/png") == 4
+    assert "https://" not in page  # It plays, buttons and all, with no network.
 
 
 def test_a_scan_is_drawn_in_order_of_width():

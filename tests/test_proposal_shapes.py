@@ -98,9 +98,20 @@ def test_an_integers_masses():
 
     found = [p for p in shapes(record(proposal, 4000, states=stats.poisson(3))) if p[1] is not None]
     assert len(found) > 15
-    for origin, (points, exact) in found:
+    for origin, (points, exact, discrete) in found:
+        assert discrete
         expected = proposal(origin).pmf(points[:, 0])
         np.testing.assert_allclose(points[:, 1], expected, atol=0.01 if exact else 0.1)
+
+
+def test_long_steps_of_an_integer_make_a_curve():
+    def proposal(k):
+        return stats.randint(k - 500, k + 501)
+
+    table = record(proposal, 4000, lambda y, x, exact: 0 * y, stats.poisson(1e4))
+    heights = [np.median(shape.points[:, 1]) for _, shape in shapes(table) if shape is not None]
+    assert len(heights) > 5
+    np.testing.assert_allclose(heights, 1e-3, rtol=0.25)
 
 
 def test_the_outlines_of_a_correlated_walk_hold_half_and_nine_tenths():

@@ -13,6 +13,7 @@ ACCEPTED = "#1f6fb4"
 REJECTED = "#d1492e"
 DECIDED = "#e6a100"
 TARGET = "#2e8b57"
+_MOST_DOTS = 60
 
 
 def keys(scenes: Sequence[Scene], limits: Limits) -> dict[str, Key]:
@@ -60,7 +61,7 @@ def draw_marginal(canvas: Canvas, panel: Any, scene: Scene, limits: Limits) -> N
         values, density = scene.target.centres[0], scene.target.heights
         shown = (limits[1][0] <= values) & (values <= limits[1][1])
         top = max(top, min(density[shown].max(), 3 * top))
-        if is_whole(draws):
+        if is_whole(draws) and shown.sum() < _MOST_DOTS:
             canvas.marks(panel, np.c_[density, values][shown], "dot", TARGET, size=20)
         else:
             canvas.draw.line(density[shown], values[shown], panel, color=TARGET, width=1.8)

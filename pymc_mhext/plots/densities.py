@@ -94,7 +94,7 @@ class Grid(NamedTuple):
             smoothing.append(spread * len(values) ** (-1 / (len(draws) + 4)))
         points = np.array([column[finite] for column in draws], dtype=float)
         if len(draws) == 2 and all(smoothing):  # A ridge is narrower than either of its axes.
-            narrowing = np.sqrt(max(1 - np.corrcoef(points)[0, 1] ** 2, 0))
+            narrowing = np.clip(2 * (1 - np.corrcoef(points)[0, 1] ** 2), 0, 1) ** 0.5
             smoothing = [max(narrowing * width, 1.0) for width in smoothing]
         counts = np.histogramdd(points.T, edges)[0]
         return cls(edges, gaussian_filter(counts, smoothing))._normalised()

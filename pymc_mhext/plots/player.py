@@ -1,6 +1,7 @@
 """The frames of ``animate``. This module needs Matplotlib, so it is imported only on use."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,17 @@ from pymc_mhext.plots.proposal import Shape
 from pymc_mhext.plots.scene import Limits, Scene, common_limits
 
 _FROM = ("#222222", "#9750b8")  # The colours of the proposal from x, and from y.
+_ICONS = {
+    "minus": "slower",
+    "fast-backward": "first",
+    "step-backward": "&lsaquo;",
+    "play fa-flip-horizontal": "&#9668;",
+    "pause": "pause",
+    "play": "&#9658;",
+    "step-forward": "&rsaquo;",
+    "fast-forward": "last",
+    "plus": "faster",
+}
 _STEMS = ("q(y|x)", "q(x|y)")
 
 
@@ -54,8 +66,13 @@ class Player(FuncAnimation):
         super().save(filename, writer, *args, **kwargs)
 
     def _repr_html_(self) -> str:
-        style = "<style>.animation img { max-width: 100%; }</style>"
-        return style + self.to_jshtml(default_mode="once")
+        # Matplotlib fetches its buttons' icons from the web, and without it they are blank.
+        page = re.sub(r"<link[^>]*font-awesome[^>]*>", "", self.to_jshtml(default_mode="once"))
+        page = re.sub(r'<i class="fa fa-([^"]+)">', lambda m: _ICONS.get(m[1], m[1]) + "<i>", page)
+        style = (
+            "<style>.animation img { max-width: 100% } .anim-buttons button { width: auto }</style>"
+        )
+        return page + style
 
     def _show(self, frame: int) -> list[Any]:
         for row in self._rows:
@@ -108,7 +125,7 @@ class _Row:
         panel, top = self._panels[1], 0.0
         for side, shape in enumerate(shapes):
             # The bars of an integer's two proposals stand side by side.
-            shift = (0.2 - 0.4 * side) * is_whole(self._scene.draws[0])
+            shift = (0.2 - 0.4 * side) * (shape is not None and shape.discrete)
             colour, origin, end = _FROM[side], ends[side], ends[1 - side]
             panel.plot(0, origin, ">", color=colour, markersize=7, clip_on=not self._inside(origin))
             if shape is not None:

@@ -14,6 +14,7 @@ import pandas as pd
 from scipy.interpolate import make_interp_spline
 from scipy.special import expit, logit
 
+from pymc_mhext import stats
 from pymc_mhext.arrays import Flags, Floats, Integers
 
 MASSES = (0.5, 0.9)  # Inside the outlines.
@@ -22,6 +23,7 @@ _FEWEST_POINTS = 64
 _ON_CURVE = 0.025  # In log density: about the width of a line.
 _MANY_DRAWS = 1000  # Enough to show a curve to be wrong by 5% of its mass.
 _NEAR = 0.15  # Of the proposal's own spread.
+_FEW_VALUES = 20  # An integer that takes longer steps is drawn as if it were continuous.
 _CURVE_POINTS = 300
 
 
@@ -30,6 +32,7 @@ class Shape(NamedTuple):
 
     points: Floats
     exact: bool  # A density or its outlines. Otherwise draws from it, or their histogram.
+    discrete: bool = False  # Whether the densities are the masses of whole values.
 
 
 class _Scale(NamedTuple):
@@ -65,6 +68,12 @@ class _Pairs(NamedTuple):
         return _Pairs(*(array[rows] for array in self))
 
 
+def end_points(table: pd.DataFrame, columns: Sequence[str]) -> list[Floats]:
+    """The current points and the candidates of some transitions, in these elements."""
+    sides = (stats.CURRENT, stats.CANDIDATE)
+    return [table[[f"{side}_{k}" for k in columns]].to_numpy(float, copy=True) for side in sides]
+
+
 class Proposal:
     """One kind of move in one chain, from a table of its transitions.
 
@@ -77,7 +86,7 @@ class Proposal:
     ) -> None:
         self._columns, self._shown, self._steady = list(columns), list(shown), steady
         self._independent = bool(table["move"].astype(str).str.startswith("independence").all())
-        self._x, self._y = self._points(table)
+        self._x, self._y = end_points(table, columns)
         back = np.isfinite(table["logp_candidate"].to_numpy())  # Else it may not be computed.
         logqs = np.r_[table["logq_forward"], table["logq_reverse"][back]]
         self._pairs = _Pairs(
@@ -86,11 +95,12 @@ class Proposal:
             logqs,
             np.arange(len(logqs)) < len(table),
         ).take(np.isfinite(logqs))
-        self._whole = (self._y == self._y.round()).all(axis=0)
+        few = np.abs(self._y - self._x).mean(axis=0) < _FEW_VALUES
+        self._whole = (self._y == self._y.round()).all(axis=0) & few
 
     def around(self, transition: pd.DataFrame, candidate: bool) -> Shape | None:
         """The shape around the current point of one of the table's rows, or its candidate."""
-        [x], [y], row = *self._points(transition), transition.iloc[0]
+        [x], [y], row = *end_points(transition, self._columns), transition.iloc[0]
         if candidate and not np.isfinite(row["logp_candidate"]):
             return None
         origin, end = (y, x) if candidate else (x, y)
@@ -103,10 +113,6 @@ class Proposal:
         if shape is not None and len(axes) == 2:  # Another step's element stays where it is.
             shape.points[:, np.less(axes, 0)] = np.nan
         return shape
-
-    def _points(self, table: pd.DataFrame) -> list[Floats]:
-        sides = ("current", "candidate")
-        return [table[[f"{side}_{k}" for k in self._columns]].to_numpy(float) for side in sides]
 
     @cached_property
     def _normal(self) -> "_Normal | None":
@@ -131,7 +137,7 @@ class Proposal:
             both._replace(origins=both.origins[:, i], ends=both.ends[:, i]), self._whole[i]
         )
         if curve is None or len(axes) == 1:
-            return None if curve is None else Shape(curve, exact=True)
+            return None if curve is None else Shape(curve, True, self._whole[i])
         values, density = curve.T
         masses = np.cumsum(density * (1 if self._whole[i] else np.gradient(values)))
         dots = np.tile(own.origins[0, axes], (40, 1))
@@ -159,7 +165,7 @@ class Proposal:
             return Shape(ends[:_CURVE_POINTS], exact=False)
         if self._whole[axes[0]]:
             values, counts = np.unique(ends, return_counts=True)
-            return Shape(np.c_[values, counts / len(rows)], exact=False)
+            return Shape(np.c_[values, counts / len(rows)], False, discrete=True)
         low, high = np.quantile(ends, [0.002, 0.998])
         edges = np.linspace(low, high, int(2 * len(rows) ** (1 / 3)))
         if not edges[-1] > edges[0]:

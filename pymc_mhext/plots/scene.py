@@ -23,8 +23,7 @@ from pymc_mhext.diagnostics.selection import Coords, Element, VarNames, elements
 from pymc_mhext.diagnostics.steps import summarise_steps
 from pymc_mhext.diagnostics.transitions import decided_by_correction, recorded_steps, tabulate
 from pymc_mhext.plots.densities import Grid, is_whole, read_joint, read_marginals
-from pymc_mhext.plots.proposal import Proposal, Shape
-from pymc_mhext.stats import Column, Reason
+from pymc_mhext.plots.proposal import Proposal, Shape, end_points
 
 type Runs = xr.DataTree | Sequence[xr.DataTree] | Mapping[Any, xr.DataTree]
 type Limits = list[tuple[float, float]]
@@ -142,7 +141,10 @@ def common_limits(scenes: Sequence[Scene]) -> Limits:
             limits.append((-0.04 * points.max() - 0.2, 1.04 * points.max() + 0.2))
             continue
         grids = [grid for s in scenes for grid in (s.spread, s.target) if grid is not None]
-        core = [*(grid.extent(axis - 2) for grid in grids)]
+        core = [grid.extent(axis - 2) for grid in grids]
+        # A chain that never moved has no scale but that of its candidates.
+        still = [s for s in scenes if s.target is None and not np.ptp(s.draws[axis - 2] * 1.0)]
+        core += [np.nanquantile(s.candidate[:, axis], [0.1, 0.9]) for s in still]
         core += [np.nanquantile(s.path(len(s.table))[:, axis], [0.1, 0.9]) for s in scenes]
         low, high = np.nanmin(core), np.nanmax(core)
         reach = _FARTHEST * (high - low)
@@ -172,17 +174,18 @@ def read_scenes(runs: Runs, view: View) -> list[Scene]:
 
 
 def _read_scene(name: str, idata: Any, view: View) -> Scene:
-    """The first ``count`` transitions of a chain from the draw ``start``."""
-    steps, posterior, count = recorded_steps(idata, view.tuning), read_posterior(idata), view.length
+    """The first transitions of a chain, from the draw ``start``."""
+    steps, posterior = recorded_steps(idata, view.tuning), read_posterior(idata)
     chosen = _choose(posterior, steps, view.var_names, view.coords)
     columns = [_column(element, posterior, steps) for element in chosen]
     chain = steps[0].statistics.isel(chain=[find_label(steps[0].statistics, "chain", view.chain)])
     steps = [replace(step, statistics=chain) for step in steps]
-    table = tabulate(_stretch(steps, view.start, count), posterior)
-    current, candidate = (
-        table[[f"{side}_{column}" for column in columns]].to_numpy(dtype=float, copy=True)
-        for side in (stats.CURRENT, stats.CANDIDATE)
-    )
+    table, rows = _stretch(steps, columns, posterior, view)
+    if not len(rows):
+        raise ValueError(
+            f"From that draw on, the chain never tried to move {' or '.join(columns)}."
+        )
+    current, candidate = end_points(table, columns)
     # A row has no value for another step's variable, which is where that step left it, or will
     # find it.
     elsewhere = np.isnan(current)
@@ -190,9 +193,6 @@ def _read_scene(name: str, idata: Any, view: View) -> Scene:
     held = after.ffill().fillna(pd.DataFrame(current).groupby(table["draw"]).bfill()).to_numpy()
     current[elsewhere] = candidate[elsewhere] = held[elsewhere]
 
-    rows = np.flatnonzero(~elsewhere.all(axis=1))[:count]
-    if not len(rows):
-        raise ValueError("The chain made no transition from that draw on.")
     table, current, candidate = table.iloc[rows], current[rows], candidate[rows]
     draws = [posterior[element.name].sel(element.where).to_numpy().ravel() for element in chosen]
     flat, target = len(chosen) == 1, None
@@ -243,11 +243,21 @@ def _column(element: Element, posterior: xr.Dataset, steps: list[StepLog]) -> st
     return next(label for label, i in element_labels(element.name, shape) if i == index)
 
 
-def _stretch(steps: list[StepLog], start: int | None, count: int) -> list[StepLog]:
-    """The fewest draws in which every step makes ``count`` transitions."""
+def _stretch(
+    steps: list[StepLog], shown: list[str], posterior: xr.Dataset, view: View
+) -> tuple[pd.DataFrame, np.ndarray]:
+    """A table of whole draws, and its first rows that try to move what is shown."""
     statistics = steps[0].statistics
-    first = find_label(statistics, "draw", start)
-    reasons = [step.read(stats.TRANSITIONS)[0, first:, :, Column.REASON] for step in steps]
-    made = np.min([(r > Reason.NONE).sum(axis=1).cumsum() for r in reasons], axis=0)
-    draws = slice(first, first + int(np.searchsorted(made, count)) + 1)
-    return [replace(step, statistics=statistics.isel(draw=draws)) for step in steps]
+    first = find_label(statistics, "draw", view.start)
+    # Where a candidate equals the state, the record does not say which element was tried.
+    only_shown = [step.name for step in steps if set(step.labels) <= set(shown)]
+    draws = max(1, view.length // sum(step.read(stats.TRANSITIONS).shape[2] for step in steps))
+    while True:
+        part = statistics.isel(draw=slice(first, first + draws))
+        table = tabulate([replace(step, statistics=part) for step in steps], posterior)
+        current, candidate = end_points(table, shown)
+        tried = ((current != candidate) & ~np.isnan(current)).any(axis=1)
+        rows = np.flatnonzero(tried | table["step"].isin(only_shown))[: view.length]
+        if len(rows) == view.length or first + draws >= statistics.sizes["draw"]:
+            return table, rows
+        draws *= 2
