@@ -31,6 +31,7 @@ class Kind(IntEnum):
     ELEMENT = 3
     TRANSFER = 4
     SCALING = 5
+    JUMP = 6
 
 
 class Reason(IntEnum):

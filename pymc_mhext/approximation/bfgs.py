@@ -15,32 +15,44 @@ from pymc_mhext.arrays import Flags, Floats, Integers
 type Density = Callable[[Floats], Floats]  # Of each row, with -inf wherever it is not finite.
 
 _PROBE = 0.3  # In standard deviations.
-_PROBE_ATTEMPTS = 7
-_LINE_ATTEMPTS = 14
+_ROUNDING = 1e-12  # Relative to the log density. A probe must change it by more,
+_OVER_NOISE = 16.0  # and by this many times its noise.
+_PROBE_ATTEMPTS, _LINE_ATTEMPTS = 7, 14
 _SUMMIT = 0.02  # A climber that expects to gain less than this has arrived.
-_LONGEST = 1e15
-_CRAWL = 1e-4
-_RESTARTS = 3
+_LONGEST = 1e15  # Of a direction. On a flat density it would grow for ever.
+_CRAWL = 1e-4  # Of Newton's step. Any shorter, and the basis is begun afresh,
+_RESTARTS = 3  # but only so often.
+
+
+class OutOfCalls(Exception):
+    """A density raises this when its budget is spent."""
 
 
 class BatchedBFGS:
     """Points that move uphill along the rows of their own bases."""
 
-    def __init__(self, density: Density, points: Floats, logps: Floats, basis: Floats) -> None:
+    def __init__(
+        self, density: Density, points: Floats, logps: Floats, basis: Floats, noisy: bool
+    ) -> None:
         self._density, self.points, self.logps = density, points, logps
         self.bases = np.tile(basis, (len(points), 1, 1))
         self._first_basis, self._restarts = basis, np.zeros(len(points))
         self.log_volumes = np.zeros(len(points))  # Of each basis, relative to the first one.
+        self._noisy, self.noise = noisy, np.zeros(len(points))  # The standard deviation of `logps`.
+        self.arrived = np.full(len(points), not len(basis))
         # The last step and the gradients before it, in each climber's own basis.
         self._steps, self._gradients = np.zeros((2, *self.bases.shape[:2]))
 
     def advance(self, who: Integers) -> Flags:
         """Make one step for each of these climbers, and return which have further to go."""
+        if self._noisy:
+            self._measure_noise(who)
         gradients = self._measure(who)
         gradients = self._update_basis(who, gradients)
         promise = (gradients**2).sum(axis=1)
         # A narrow ridge promises little until a step or two have revealed its direction.
-        arrived = (promise + (self._steps[who] ** 2).sum(axis=1)) / 2 < _SUMMIT
+        summit = _SUMMIT + self.noise[who] * gradients.shape[1] / 4
+        arrived = self.arrived[who] = (promise + (self._steps[who] ** 2).sum(axis=1)) / 2 < summit
         lengths = np.zeros(len(who))
         lengths[~arrived] = self._search_line(who[~arrived], gradients[~arrived])
         self._steps[who], self._gradients[who] = lengths[:, None] * gradients, gradients
@@ -48,6 +60,17 @@ class BatchedBFGS:
         lost = (lengths < _CRAWL) & (promise > 1) & (self._restarts[who] < _RESTARTS)
         self._restart(who[lost])
         return (lengths > 0) | lost
+
+    def _measure_noise(self, who: Integers) -> None:
+        """Evaluate afresh, which also undoes the luck of a value that won a line search."""
+        values = self._density(np.tile(self.points[who], (3, 1))).reshape(3, -1)
+        values = np.where(np.isfinite(values), values, self.logps[who])
+        self.logps[who] = values.mean(axis=0)
+        self.noise[who] = np.maximum(values.std(axis=0, ddof=1), self.noise[who] / 3)
+
+    def _reach(self, who: Integers) -> Floats:
+        least = np.maximum(_ROUNDING * abs(self.logps[who]), _OVER_NOISE * self.noise[who])
+        return np.maximum(_PROBE, np.sqrt(least))
 
     def _restart(self, who: Integers) -> None:
         self.bases[who], self.log_volumes[who], self._steps[who] = self._first_basis, 0.0, 0.0
@@ -57,10 +80,11 @@ class BatchedBFGS:
         """Set a climber's basis from the whole Hessian. Returns whether that was near the old."""
         basis, here = self.bases[climber], self.points[climber]
         first, second = np.triu_indices(len(basis))
-        offsets = _PROBE * (basis[first] + basis[second]) / np.where(first == second, 2, 1)[:, None]
+        [reach] = self._reach(np.array([climber]))
+        offsets = reach * (basis[first] + basis[second]) / np.where(first == second, 2, 1)[:, None]
         up, down = self._rises(np.full(len(offsets), climber), here, offsets)
         curvatures = np.zeros((len(basis), len(basis)))
-        curvatures[first, second] = curvatures[second, first] = -(up + down) / _PROBE**2
+        curvatures[first, second] = curvatures[second, first] = -(up + down) / reach**2
         alone = np.diag(curvatures)
         hessian = np.nan_to_num((curvatures - alone - alone[:, None]) / 2, posinf=0, neginf=0)
         np.fill_diagonal(hessian, np.where(np.isfinite(alone), alone, 1.0))
@@ -83,9 +107,9 @@ class BatchedBFGS:
         for _ in range(_PROBE_ATTEMPTS):
             climbers = who[rows]
             directions = self.bases[climbers, columns]
-            reach = np.maximum(_PROBE, np.sqrt(1e-12 * abs(self.logps[climbers])))
+            reach = self._reach(climbers)
             up, down = self._rises(climbers, self.points[climbers], reach[:, None] * directions)
-            slope, curvature, too_wide, too_narrow = _read_probes(up, down)
+            slope, curvature, too_wide, too_narrow = _read_probes(up, down, reach)
             too_narrow &= ~shrunk & (abs(directions).max(axis=1) < _LONGEST)
             most = np.clip(10 * reach / abs(slope), 1.0, 3.0)  # A long slope may end in a cliff.
             factor = np.clip(reach / np.sqrt(curvature), 0.01, np.where(too_narrow, 100.0, most))
@@ -142,10 +166,10 @@ class BatchedBFGS:
         return taken
 
 
-def _read_probes(up: Floats, down: Floats) -> tuple[Floats, Floats, Flags, Flags]:
+def _read_probes(up: Floats, down: Floats, reach: Floats) -> tuple[Floats, Floats, Flags, Flags]:
     """First and second differences, and whether the probes were too far apart or too close."""
     slope, curvature = (up - down) / 2, abs(up + down)
-    too_wide = curvature > 30 + abs(slope)
+    too_wide = curvature > 30 + 10 * reach**2 + abs(slope)
     too_narrow = np.maximum(abs(up), abs(down)) < 1e-3
     if (walled := ~np.isfinite(curvature)).any():
         # At the edge of the support, only the open side says anything.

@@ -12,8 +12,10 @@ from pymc_mhext.arrays import Flags, Floats, Integers
 from pymc_mhext.chain import Chain
 from pymc_mhext.kernel.move import Move, MoveInfo
 from pymc_mhext.target import Layout
+from pymc_mhext.warmup.search import Found
 from pymc_mhext.warmup.windows import History
 
+_LOUD = 0.5  # In log density. At this, a step of no length is accepted 72% of the time.
 _BULK = (0.16, 0.84)  # The quantiles one standard deviation either side of a normal's mean.
 
 
@@ -23,8 +25,14 @@ class Survey:
 
     fitted: Integers
     first_fit: Mixture | None  # None if no element is fitted.
-    modes: Floats  # A row of all the step's elements for each, heaviest first.
+    search: Found
+    noise: float  # The standard deviation of the log density, where it matters.
     spare_calls: Callable[[], float]  # How many the warm-up may still make.
+
+    @property
+    def adapts(self) -> bool:
+        """Whether step sizes can follow the acceptance. Loud noise rejects the smallest step."""
+        return self.noise < _LOUD
 
 
 class WindowSummary:

@@ -1,5 +1,6 @@
 """The warm-up of ``AdaptiveMH``: a search for the modes, then windows of sampling and learning."""
 
+import math
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
@@ -15,16 +16,17 @@ from pymc_mhext.target import Layout
 from pymc_mhext.target.propriety import is_flat
 from pymc_mhext.warmup.adapter import Adapter, Survey, WindowSummary
 from pymc_mhext.warmup.fitted_proposal import FittedProposal, fitted_elements
+from pymc_mhext.warmup.jumps import Jumps
 from pymc_mhext.warmup.move_probabilities import BySquaredJump
 from pymc_mhext.warmup.redraws import Redraws
 from pymc_mhext.warmup.scaling import Scaling
 from pymc_mhext.warmup.schedule import Schedule, Windows
-from pymc_mhext.warmup.search import Search
+from pymc_mhext.warmup.search import NOTHING_FOUND, ModeSearch, settle_counts
 from pymc_mhext.warmup.single_site import SingleSite
 from pymc_mhext.warmup.windows import Tuner, WarmupResult, Window, run_tuner
 
 # Each of these adds its moves to those of the fit and of single elements.
-FURTHER_ADAPTERS: list[type[Adapter]] = [Scaling, Redraws]
+FURTHER_ADAPTERS: list[type[Adapter]] = [Scaling, Redraws, Jumps]
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,9 @@ _LEAST_BUDGET = (200, 20)  # Draws and steps, so that a short `tune` still learn
 _STILL_GROWING = 1.6  # From one window's spread to the next.
 _RUNNING_AWAY = 30.0  # From the first window's spread to the last.
 _MIXED = 40  # Autocorrelation times. A shorter warm-up cannot tell whether the chain mixes.
+_SEARCH_SHARE = 0.6  # Of the calls that may be made.
+_SLIGHT = 5.0  # In log mass: a mode with under 1% of the heaviest one's.
+_MOST_MODES = 128  # In the first fit. Each slows every transition.
 _BURN_IN = 10  # Autocorrelation times, in which a chain forgets the start that it was given.
 _LOOSE, _TIGHT = 2.2, 1.12  # Autocorrelation times of the draws: acceptable, and all but perfect.
 
@@ -105,7 +110,7 @@ class AdaptiveWarmup:
         )
         self.proposal, self._singles = FittedProposal(chain), SingleSite(chain)
         self._adapters: list[Adapter] = [self._singles]
-        self._modes = np.empty((0, layout.size))
+        self._found = NOTHING_FOUND
         self._last: WindowSummary | None = None
         self._spreads: list[Floats] = []
         self._lengths: list[int] = []
@@ -118,6 +123,13 @@ class AdaptiveWarmup:
         starts = chain.current[None, : chain.layout.size].copy()
         if self._last is not None:
             starts = self._last.states[len(self._last.states) // 2 :]
+        # If the moves should fail to cross between modes, only chains that begin apart can show it.
+        modes = self._found.modes
+        summits = [
+            m.point for m in modes if m.converged and m.log_mass > modes[0].log_mass - _SLIGHT
+        ]
+        if len(summits) > 1:
+            starts = np.vstack([starts, np.resize(summits, starts.shape)])
         return Learned(chain.moves, chain.move_probs, starts, int(_BURN_IN * self._time()), result)
 
     def learn(self, earlier: Mixture | None = None) -> Tuner:
@@ -125,7 +137,9 @@ class AdaptiveWarmup:
         chain, schedule, fitted = self._chain, self._schedule, fitted_elements(self._chain.layout)
         first_fit = earlier if earlier or not self._tune else (yield from self._explore())
         spare_calls = schedule.spare_calls if self._tune else lambda: 0
-        survey = Survey(fitted, first_fit, self._modes, spare_calls)
+        found = self._found
+        noise = found.modes[0].noise if found.modes else float(chain.noisy)
+        survey = Survey(fitted, first_fit, found, noise, spare_calls)
         self._adapters = [self.proposal, self._singles, *(kind(chain) for kind in FURTHER_ADAPTERS)]
         for adapter in self._adapters:
             adapter.init(survey)
@@ -137,15 +151,16 @@ class AdaptiveWarmup:
         unsettled = self._unsettled(done) if self._tune else Unsettled.UNTUNED * (not earlier)
         steps = self._steps or self._choose_steps()
         yield from schedule.finish(self._adapters, steps)
-        return WarmupResult(steps, self._describe(), Unsettled(unsettled), len(self._modes))
+        flags = found.unsettled | unsettled
+        return WarmupResult(steps, self._describe(), flags, len(found.modes), found.missed_share)
 
     def _explore(self) -> Windows[Mixture | None]:
         """The first fit, from the modes if they can be found."""
         chain, layout, spare = self._chain, self._chain.layout, self._schedule.spare_calls
         fitted = fitted_elements(layout)
         if layout.integers.any() and not chain.noisy:
-            Search(chain, fitted, self._singles.conditional_scales, spare() / 4).settle_counts()
-        if layout.integers.any() or chain.noisy or not layout.covers_model:
+            settle_counts(chain, self._singles.conditional_scales, spare() / 4)
+        if layout.integers.any() or not layout.covers_model:
             # The search holds some variables still, so they must first reach typical values.
             length = min(_SETTLING * layout.size, spare() / 4)
             yield from self._schedule.window(self._adapters, length)
@@ -154,11 +169,12 @@ class AdaptiveWarmup:
         scales = self._singles.conditional_scales
         # The search spends its time in the likelihood, and a user's own may need the threads.
         with nullcontext() if chain.target.calls_python else one_thread():
-            search = Search(chain, fitted, scales, spare() / 2)
-            modes = [] if chain.noisy or spare() < 10 else search.run()
-        if not modes:
+            chain.progress.update(phase="searching for modes")
+            self._found = ModeSearch(chain, fitted, scales, spare() * _SEARCH_SHARE).run()
+        if not (modes := self._found.modes[:_MOST_MODES]):
             return single_component(chain.current[fitted], np.diag(scales[fitted]), 4.5)
-        self._modes = np.array([mode.point for mode in modes])
+        if math.prod(int(factor.labels.max()) + 1 for factor in self._found.factors) > _MOST_MODES:
+            modes = modes[:1]  # No mixture could list them, so the jumps must do the work.
         chain.set_state(modes[0].point, chain.evaluate(modes[0].point[None])[0])
         # Flattened weights give a light mode enough candidates to measure its mass.
         weights = np.exp([(mode.log_mass - modes[0].log_mass) / 3 for mode in modes])

@@ -70,6 +70,7 @@ class FittedProposal(Adapter):
             return
         self._elements, self._spare_calls = survey.fitted, survey.spare_calls
         self._modes = first.linearised if len(first.weights) > 1 else None
+        self._adapts = survey.adapts
         self._samples: list[Sample] = []
         self._use(first, first.linearised.means)
         self.chain.inverse_scale[self._elements] = 1 / np.linalg.norm(
@@ -149,7 +150,7 @@ class FittedProposal(Adapter):
         """A move keeps its identity, and with it what has been learned about it."""
         for move in moves[1:]:
             move.multiscale, move.sign_changes = True, 4.0
-            move.target_accept *= not self.chain.noisy  # Noise rejects even the smallest step.
+            move.target_accept *= self._adapts
         for old, new in zip(self.moves, moves, strict=False):
             old.routine = new.routine
             if old.kind == Kind.WALK:

@@ -94,7 +94,7 @@ class BySquaredJump(Selection):
             jumps = _MEMORY * jumps + (next(rows) if move.element < 0 else move.squared_jump)
             self._totals[move] = cost, jumps
             (joint if move.element < 0 else single).append((jumps + _HOPE) / (cost + move.cost))
-        return np.reshape(joint, (-1, len(self._chain.inverse_scale))), np.array(single)
+        return np.array(joint).reshape(-1, len(self._chain.inverse_scale)), np.array(single)
 
 
 def _even(moves: Sequence[Move]) -> Floats:

@@ -45,7 +45,7 @@ class SingleSite(Adapter):
         for element, scale in zip(survey.fitted, 1 / np.linalg.norm(inverse, axis=0), strict=True):
             move = self.moves[element]
             move.step_size = min(max(BEST_STEP * scale, move.min_step_size), move.max_step_size)
-            move.sign_changes = _SETTLED
+            move.sign_changes, move.target_accept = _SETTLED, best_acceptance(1) * survey.adapts
 
     def update(self, window: WindowSummary) -> None:
         """A transfer's partners are chosen by their spread."""

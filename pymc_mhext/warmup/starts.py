@@ -1,22 +1,25 @@
-"""Where the prior allows a chain to go, and starts for a search that are spread over it."""
+"""Starts for a search, from the whole prior and beyond it. They cost no likelihood call."""
 
 import numpy as np
 
 from pymc_mhext.arrays import Floats, Integers
 from pymc_mhext.chain import Chain
 
-_OFFSETS = 2.0 ** np.arange(-24, 25)
 _NEARBY_INTEGERS = np.arange(-2048.0, 2049)
-# For each pair of starts in turn: its greatest distance, and how far it may go beyond the prior.
-_REACHES = ((1.5, 1), (np.inf, 1), (0.5, 1), (np.inf, 3), (5, 1), (np.inf, 10), (1, 1), (60, 100))
+_OCTAVES = 30  # A prior is scanned from 1e-9 to 1e9 on each side of its centre,
+_FINE_SCAN = 30  # at two points an octave for up to this many elements, and else at one.
+_DEEPEST = 20.0  # A fall in log prior. Beyond it lies no start.
+# The prior is raised to one over each of these in turn. Data can put a mode where the prior is low.
+_TEMPERATURES = np.array([1.0, 0.25, 1.0, 2.0, 1.0, 4.0, 1.0, 9.0])
+_FLAT_RADII, _LOG_RADIUS = (0.3, 30.0), 3.0  # Where the prior never falls, and for a log there.
 
 
-def prior_along(chain: Chain, element: int, offsets: Floats) -> Floats:
-    """The log prior as one element of the current state is offset. It costs no likelihood call."""
-    states = np.tile(chain.current, (len(offsets), 1))
+def prior_along(chain: Chain, element: int, offsets: Floats, state: Floats | None = None) -> Floats:
+    """The log prior as one element of a state, by default the chain's, is offset."""
+    states = np.tile(chain.current if state is None else state, (len(offsets), 1))
     states[:, element] += offsets
     prior = chain.target.log_prior(states)
-    return np.where(np.isnan(prior), -np.inf, prior)
+    return np.where(prior < np.inf, prior, -np.inf)
 
 
 def bounded_values(chain: Chain, element: int) -> Floats:
@@ -26,38 +29,67 @@ def bounded_values(chain: Chain, element: int) -> Floats:
 
 
 class Starts:
-    """A supply of points around the chain's state, which differ from it in these elements."""
+    """Draws of some elements, each from its own tempered prior, read off a scan along its axis."""
 
     def __init__(self, chain: Chain, elements: Integers) -> None:
-        self._chain, self._size, self.made = chain, len(elements), 0
-        layout = chain.layout
-        self.origin = chain.current[: layout.size].copy()
-        self.extent = np.zeros((2, layout.size))  # How far down and up the prior stays high.
-        for element in elements:
-            prior = prior_along(chain, element, np.concatenate([-_OFFSETS, _OFFSETS]))
-            reach = ((prior > prior.max() - 3).reshape(2, -1) * _OFFSETS).max(axis=1)
-            self.extent[:, element] = np.where(reach == _OFFSETS[-1], np.inf, 1.4 * reach)
-        integers = elements[layout.integers[elements]]
-        self.extent[:, integers] = np.maximum(self.extent[:, integers], 4.0)
+        self._chain, self._elements, layout = chain, elements, chain.layout
+        state = chain.current.copy()
+        state[elements] = layout.states_from_values(layout.default_values[None])[0, elements]
+        if not chain.target.log_prior(state[None])[0] > -np.inf:
+            state = chain.current.copy()
+        self.centre = state[: layout.size]
+
+        octaves = np.arange(-_OCTAVES, _OCTAVES, 0.5 if len(elements) <= _FINE_SCAN else 1)
+        offsets = np.concatenate([-(2 ** octaves[::-1]), 2**octaves])
+        self._edges = np.concatenate([offsets[:1], (offsets[1:] + offsets[:-1]) / 2, offsets[-1:]])
+        drops = np.array([prior_along(chain, element, offsets, state) for element in elements])
+        drops = drops.max(axis=1, keepdims=True) - drops
+        # A hierarchy's scale looks flat too, since with its members held still it only rises.
+        rising = layout.exponents[elements] & (abs(offsets[drops.argmin(axis=1)]) > _DEEPEST)
+        self.flat = rising | ~(drops[:, [0, -1]] > 3).all(axis=1)
+        self._drops = np.where(drops < _DEEPEST, drops, np.inf)
         # Where the choices are bounded, the starts cover them evenly.
+        integers = elements[layout.integers[elements]]
         self.choices = {e: values for e in integers if len(values := bounded_values(chain, e))}
         circle = np.linspace(-np.pi, np.pi, 64)[1:-1]
         self.choices |= dict.fromkeys(elements[layout.angles[elements]], circle)
 
-    def take(self, count: int) -> Floats:
-        """Pairs on opposite sides of the origin, some near it and some beyond the prior's bulk."""
-        rng, pairs = self._chain.rng, range(self.made // 2, (self.made + count) // 2)
-        self.made += count
-        reaches = np.array([_REACHES[pair % len(_REACHES)] for pair in pairs]).repeat(2, axis=0)
-        radii = np.where(self._chain.layout.integers, np.inf, reaches[:, :1])
-        stretches = reaches[:, 1:] ** self._size**-0.5
-        halves = np.cbrt(rng.uniform(-1, 1, (len(pairs), 1, len(self.origin))))
-        shares = (halves * [[1], [-1]]).reshape(count, -1)
-        reach = np.where(shares < 0, self.extent[0], self.extent[1])
-        reach = np.where(stretches > 1, stretches * self.extent.max(axis=0), reach)
-        flat = np.where(np.isfinite(radii), radii, stretches * (2 + abs(self.origin)))
-        points = self.origin + shares * np.where(np.isfinite(reach), np.minimum(reach, radii), flat)
+    def draw(self, count: int, best: Floats) -> Floats:
+        """Rows of all the step's elements. The ``best`` point so far gives flat ones a scale."""
+        rng, layout, elements = self._chain.rng, self._chain.layout, self._elements
+        offsets = np.empty((count, len(elements)))
+        log_widths = np.log(np.diff(self._edges))
+        for column in np.flatnonzero(~self.flat):
+            masses = np.exp(log_widths - self._drops[column] / _TEMPERATURES[:, None]).cumsum(
+                axis=1
+            )
+            for first, total in enumerate(masses[:count]):
+                rows = offsets[first :: len(_TEMPERATURES), column]
+                rows[:] = np.interp(
+                    rng.random(len(rows)) * total[-1], np.append(0, total), self._edges
+                )
+        flat = elements[self.flat]
+        low, high = np.log(_FLAT_RADII)
+        sizes = np.exp(rng.uniform(low, high, (count, 1)))
+        radii = sizes * np.maximum(1, abs(best - self.centre)[flat])
+        radii = np.minimum(radii, np.where(layout.exponents[flat], _LOG_RADIUS, np.inf))
+        offsets[:, self.flat] = radii * rng.uniform(-1, 1, radii.shape)
+
+        points = np.tile(self.centre, (count, 1))
+        points[:, elements] += offsets
         for element, values in self.choices.items():
             places = (rng.permutation(count) + rng.random()) / count
             points[:, element] = values[(places * len(values)).astype(int)]
-        return points
+        return np.where(layout.integers, np.rint(points), points)
+
+    def near(self, modes: Floats, count: int) -> Floats:
+        """Where symmetry puts other modes: opposite these, or with an element or two changed."""
+        rng, dim = self._chain.rng, len(self._elements)
+        origins = modes[rng.integers(len(modes), size=count) * (rng.random(count) < 0.5)]
+        others = np.where(
+            rng.random((count, 1)) < 0.25, 2 * self.centre - origins, self.draw(count, modes[0])
+        )
+        changed = np.zeros(origins.shape, dtype=bool)
+        for rows in np.arange(count), np.arange(0, count, 4):
+            changed[rows, self._elements[rng.integers(dim, size=len(rows))]] = True
+        return np.vstack([2 * self.centre - modes[:count], np.where(changed, others, origins)])

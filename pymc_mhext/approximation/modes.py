@@ -1,0 +1,212 @@
+"""Climbing from starts to the modes that they lead to, each with its Laplace approximation.
+
+A climb ends as soon as a known mode accounts for it: by that mode's quadratic, or by the
+hill-valley test (Ursem, 1999), which finds no valley on the straight way there.
+"""
+
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.linalg.lapack import dtrtri
+
+from pymc_mhext.approximation.bfgs import (
+    BatchedBFGS,
+    Density,
+    OutOfCalls,
+    integer_coordinate_search,
+)
+from pymc_mhext.approximation.mixture import cholesky_from_qr
+from pymc_mhext.arrays import Flags, Floats, Integers
+
+NEGLIGIBLE = 12.0  # In log mass. Laplace's estimate of a mode's mass can be well off.
+RIVAL = 100.0  # In log density: how far below the best a climb may end and still matter.
+_MOST_ITERATIONS = 150
+_EARLY_ITERATIONS = 6  # Before counts move, which would otherwise all return to one mode.
+_TESTED_AT = (
+    2,
+    5,
+    10,
+    20,
+    40,
+    80,
+)  # Iterations. After two, a climber is well inside its own basin.
+_FRACTIONS = np.array(
+    [0.1, 0.3, 0.55, 0.8]
+)  # Of the way to a mode. A valley is mostly near at hand.
+_VALLEY = 0.5  # The least fall in log density that counts as one.
+_PATIENCE = 30  # A climb is hopeless if so many more steps like its last few would not catch up.
+_LARGEST_HESSIAN, _HESSIAN_TRIES = 60, 3
+_MOST_KNOWN = 400
+
+
+@dataclass(eq=False)
+class Mode:
+    """A summit, and the normal distribution that matches the density around it."""
+
+    point: Floats  # All of the step's elements.
+    logp: float
+    chol: Floats  # Over the searched elements only.
+    noise: float = 0.0  # The standard deviation of `logp`.
+    converged: bool = False  # Or else the climb stalled, as at a wall, a kink or on a thin ridge.
+    hits: int = 1  # The climbs that led to it.
+
+    @cached_property
+    def log_mass(self) -> float:
+        return self.logp + float(np.log(np.diag(self.chol)).sum())
+
+    @cached_property
+    def spread(self) -> Floats:
+        return np.linalg.norm(self.chol, axis=1)
+
+    @cached_property
+    def inverse_chol(self) -> Floats:
+        return dtrtri(self.chol, lower=1)[0]
+
+
+class Modes:
+    """The modes of a density over some ``elements``, which are about ``scales`` wide.
+
+    ``integers`` marks the elements that are held at their starts, unless they are in ``counts``.
+    """
+
+    def __init__(
+        self,
+        density: Density,
+        elements: Integers,
+        scales: Floats,
+        integers: Flags,
+        counts: Integers,
+        noisy: bool,
+    ) -> None:
+        self._density, self._elements, self._scales, self._noisy = density, elements, scales, noisy
+        self._continuous, self._integers = (
+            elements[~integers[elements]],
+            elements[integers[elements]],
+        )
+        self._counts = np.intersect1d(counts, elements)
+        self.found: list[Mode] = []  # Heaviest first.
+        self.unfinished: list[Mode] = []  # The best places on climbs that reached no summit.
+
+    def climb(self, points: Floats, logps: Floats) -> None:
+        """Climb from each row, and note where it led."""
+        basis = np.diag(self._scales)[self._continuous]
+        if len(self.found) == 1 and not len(self._integers):
+            basis[:, self._elements] = self.found[0].chol.T  # Its correlations save much climbing.
+        if len(self._counts):
+            early = BatchedBFGS(self._density, points, logps, basis, self._noisy)
+            who = np.arange(len(points) if len(basis) else 0)
+            for _ in range(_EARLY_ITERATIONS):
+                who = who[early.advance(who)] if len(who) else who
+            integer_coordinate_search(self._density, points, logps, self._counts, self._scales)
+        climbers = BatchedBFGS(self._density, points, logps, basis, self._noisy)
+        try:
+            self._ascend(climbers, np.arange(len(points)))
+        except OutOfCalls:
+            self.unfinished.append(self._mode_of(climbers, int(climbers.logps.argmax())))
+            raise
+
+    def surprise(self, points: Floats, logps: Floats) -> Floats:
+        """How far each row is from the nearest mode, for how little the density has fallen."""
+        expected, nearest = self._nearest(points, self.found)
+        drops = np.array([mode.logp for mode in self.found])[nearest] - logps
+        dim = len(self._elements)
+        return (expected + dim) / (np.maximum(drops, 0) + dim)
+
+    def _ascend(self, climbers: BatchedBFGS, who: Integers) -> None:
+        dim = len(self._continuous)
+        best_mass, last_mass = np.full((2, len(climbers.points)), -np.inf)
+        kept = deepcopy(climbers, {id(self._density): self._density})
+        pace = np.full(len(climbers.points), np.inf)
+        for iteration in range(1, 1 + min(40 + 4 * dim, _MOST_ITERATIONS) if dim else 0):
+            points, logps = climbers.points[who], climbers.logps[who]
+            going = climbers.advance(who)
+            gain = climbers.logps[who] - logps
+            pace[who] = np.maximum(gain, pace[who] / 2) if iteration > 1 else gain
+
+            # Down a funnel's neck the density rises and rises, while the mass around it falls.
+            # One measurement of the volume can be far too large, but seldom two in a row.
+            mass = logps + climbers.log_volumes[who]
+            steady = np.minimum(mass, last_mass[who]) if iteration > 1 else mass - dim
+            gained, last_mass[who] = steady > best_mass[who], mass
+            improved = who[gained]
+            best_mass[improved], kept.bases[improved] = steady[gained], climbers.bases[improved]
+            kept.points[improved], kept.logps[improved] = points[gained], logps[gained]
+            risen = logps > kept.logps[who] + 20 + 2 * dim
+            fallen = mass < best_mass[who] - np.where(going & ~risen, 60 + dim, 6 + dim / 4)
+            self.unfinished += [self._mode_of(kept, climber) for climber in who[fallen]]
+
+            self._settle(climbers, who[~going & ~fallen])
+            who = who[going & ~fallen]
+            if self.found:
+                deficit = self.found[0].logp - RIVAL - climbers.logps[who]
+                who = who[(deficit < _PATIENCE * pace[who]) | (iteration < _TESTED_AT[1])]
+            who = self._unexplained(climbers, who, self.found, iteration in _TESTED_AT)
+            if not len(who):
+                return
+        self._settle(climbers, who)
+
+    def _settle(self, climbers: BatchedBFGS, who: Integers) -> None:
+        """Make a mode of each place where these climbers stopped, unless it is a known one's."""
+        who = self._unexplained(climbers, who[np.argsort(-climbers.logps[who])], self.found, True)
+        while len(who):
+            mode = self._laplace(climbers, who[0])
+            if len(self._unexplained(climbers, who[:1], self.found, False)):
+                self.found = sorted([*self.found, mode], key=lambda m: -m.log_mass)[:_MOST_KNOWN]
+            who = self._unexplained(climbers, who[1:], [mode], True)
+
+    def _laplace(self, climbers: BatchedBFGS, climber: int) -> Mode:
+        """The mode that a climber has reached, with its whole Hessian if it may matter."""
+        mode, who = self._mode_of(climbers, climber), np.array([climber])
+        matters = not self.found or mode.log_mass > self.found[0].log_mass - 2 * NEGLIGIBLE
+        if not (matters and 1 < len(self._continuous) <= _LARGEST_HESSIAN):
+            return mode
+        for _ in range(_HESSIAN_TRIES):
+            if climbers.fit_curvature(climber):
+                break
+            # The climb had not seen some long direction, along which it can now go on.
+            for _ in range(_TESTED_AT[2]):
+                if not climbers.advance(who)[0]:
+                    break
+        refined = self._mode_of(climbers, climber)
+        return refined if refined.log_mass > mode.log_mass - NEGLIGIBLE else mode
+
+    def _unexplained(
+        self, climbers: BatchedBFGS, who: Integers, modes: list[Mode], test_valleys: bool
+    ) -> Integers:
+        """The climbers that belong to none of these modes. The rest count as their hits."""
+        if not (modes and len(who)):
+            return who
+        points, logps = climbers.points[who], climbers.logps[who]
+        expected, nearest = self._nearest(points, modes)
+        summits, tops, noises = (
+            np.array([getattr(modes[k], name) for k in nearest])
+            for name in ("point", "logp", "noise")
+        )
+        slack = _VALLEY + 4 * np.maximum(noises, climbers.noise[who])
+        near = expected < 4 + 3 * len(self._elements)
+        joined = near & (abs(tops - logps - expected) < slack + 0.4 * expected)
+        same_integers = (points == summits)[:, self._integers].all(axis=1)
+        rows = np.flatnonzero(~joined & same_integers & (logps < tops + slack) & test_valleys)
+        if len(rows):
+            between = points[rows] + _FRACTIONS[:, None, None] * (summits - points)[rows]
+            way = self._density(between.reshape(-1, points.shape[1])).reshape(len(_FRACTIONS), -1)
+            highest = np.maximum.accumulate(np.vstack([logps[rows], way]))
+            joined[rows] = (np.vstack([way, tops[rows]]) > highest - slack[rows]).all(axis=0)
+        for k in nearest[joined]:
+            modes[k].hits += 1
+        return who[~joined]
+
+    def _nearest(self, points: Floats, modes: list[Mode]) -> tuple[Floats, Integers]:
+        """For each row, the least fall in log density that a mode's quadratic gives, and whose."""
+        points = points[:, self._elements]
+        whites = ((points - m.point[self._elements]) @ m.inverse_chol.T for m in modes)
+        falls = np.nan_to_num([np.einsum("nd,nd->n", w, w) / 2 for w in whites], nan=np.inf)
+        return falls.min(axis=0), falls.argmin(axis=0)
+
+    def _mode_of(self, climbers: BatchedBFGS, climber: int) -> Mode:
+        directions = np.vstack([climbers.bases[climber], np.diag(self._scales)[self._integers]])
+        chol = cholesky_from_qr(directions[:, self._elements])
+        point, noise = climbers.points[climber].copy(), climbers.noise[climber]
+        return Mode(point, climbers.logps[climber], chol, noise, bool(climbers.arrived[climber]))
