@@ -1,5 +1,6 @@
 """Likelihood values that were computed before the chain asked for them."""
 
+import json
 import math
 import time
 from collections import Counter, deque
@@ -26,13 +27,12 @@ class EvaluationCache:
     def __init__(
         self,
         likelihood: Likelihood,
-        draws_noise: bool,
         workers: Workers | None,
         journal: JournalWriter | None,
         by_products: ByProducts | None,
     ) -> None:
         self.workers, self.journal, self._likelihood = workers, journal, likelihood
-        self._draws_noise, self.by_products = draws_noise, by_products
+        self.by_products = by_products
         self.current = np.empty(0)  # The chain's own array, whose by-products must stay.
         self.routine = python_routine(self._take)
         self._calls: dict[bytes, list[Call]] = {}
@@ -40,8 +40,8 @@ class EvaluationCache:
         self._guessed: deque[bytes] = deque()
         self.stored = self.computed = 0
         self.surprised = False  # Whether the chain has needed a point that was not requested.
-        for point, value in journal.stored() if journal else ():
-            self._calls.setdefault(point, []).append(Call(point, Evaluation(value)))
+        for point, value, noise in journal.stored() if journal else ():
+            self._calls.setdefault(point, []).append(Call(point, Evaluation(value, noise=noise)))
             self.stored += 1
 
     def peek(self, point: bytes, skip: int) -> float | None:
@@ -72,21 +72,18 @@ class EvaluationCache:
             self.journal.flush()
 
     def _take(self, x: Floats, y: Floats, rng: Rng) -> Pair:
-        # A stored value uses up a seed too, so that a resumed chain goes on with the same noise.
-        point, seed = x.tobytes(), rng.bit_generator.random_raw() if self._draws_noise else None
-        value, outputs = self._answer(point, seed)
+        point = x.tobytes()
+        value, outputs, noise = self._answer(point, rng)
+        if noise:  # A resumed chain must go on with the noise that it would have had.
+            rng.bit_generator.state = json.loads(noise)
         if self.by_products is not None and math.isfinite(value):
             self.by_products.add(point, value, outputs, self.current)
         return value, 0.0
 
-    def _answer(self, point: bytes, seed: int | None) -> Evaluation:
+    def _answer(self, point: bytes, rng: Rng) -> Evaluation:
         if point not in self._calls:
             if self.workers is None:
-                began = time.perf_counter()
-                evaluation = self._likelihood.evaluate(np.frombuffer(point), seed)
-                self._report(point, evaluation, time.perf_counter() - began)
-                self._save_if_due()
-                return evaluation
+                return self._compute(point, rng)
             self._begin_at_once(point)
         call = self._calls[point][0]
         if self.workers is not None:
@@ -99,6 +96,15 @@ class EvaluationCache:
             raise call.outcome.error
         assert call.outcome is not None
         return call.outcome
+
+    def _compute(self, point: bytes, rng: Rng) -> Evaluation:
+        began = time.perf_counter()
+        evaluation = saved = self._likelihood.evaluate(np.frombuffer(point), rng)
+        if self.journal is not None and self._likelihood.draws_noise:
+            saved = evaluation._replace(noise=json.dumps(rng.bit_generator.state))
+        self._report(point, saved, time.perf_counter() - began)
+        self._save_if_due()
+        return evaluation
 
     def _wait_for(self, call: Call, workers: Workers) -> None:
         workers.collect(wait=False)
@@ -128,7 +134,7 @@ class EvaluationCache:
     def _report(self, point: bytes, evaluation: Evaluation, seconds: float) -> None:
         self.computed += 1
         if self.journal is not None:
-            self.journal.add(point, *evaluation, seconds)
+            self.journal.add(point, evaluation, seconds)
 
     def _save_if_due(self) -> None:
         if self.journal is not None and self.journal.due:

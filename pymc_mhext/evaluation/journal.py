@@ -7,14 +7,17 @@ sampler state to store. docs/slow-likelihoods.md describes the format.
 import math
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+
+from pymc_mhext.target.likelihood import Evaluation
 
 APPLICATION_ID = int.from_bytes(b"MHxt")
 FORMAT_VERSION = 1
 _UNSAVED_SECONDS = 0.25  # Of likelihood calls, or of waiting: about what a kill can lose.
-# Only `keep=` needs this table. A release that does not know it can still read all the rest.
+# These two tables are made when needed. A release that does not know them can still read the rest.
+_NOISE = "CREATE TABLE IF NOT EXISTS noise (evaluation INTEGER PRIMARY KEY, state TEXT)"
 _OUTPUTS = (
     "CREATE TABLE IF NOT EXISTS outputs (keep TEXT, point BLOB, log_likelihood REAL, outputs BLOB, "
     "PRIMARY KEY (keep, point, log_likelihood))"
@@ -26,6 +29,7 @@ _SCHEMA = (
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )
 
+type _Row = tuple[str, bytes, float, str]
 type _OutputRow = tuple[str, bytes, float, bytes]
 
 
@@ -59,11 +63,16 @@ class Journal:
             rows = [(scope, *entry) for entry in metadata.items()]
             db.executemany("INSERT OR REPLACE INTO facts VALUES (?, ?, ?)", rows)
 
-    def evaluations(self, chain: str) -> list[tuple[bytes, float]]:
-        """A chain's points and values, in the order they were computed."""
-        query = "SELECT point, log_likelihood FROM evaluations WHERE chain = ? ORDER BY rowid"
+    def evaluations(self, chain: str) -> list[tuple[bytes, float, str]]:
+        """A chain's points, values and states of its noise, in the order they were computed."""
+        query = (
+            "SELECT rowid, point, log_likelihood FROM evaluations WHERE chain = ? ORDER BY rowid"
+        )
         with self._transaction() as db:
-            return _restore_nans(db.execute(query, (chain,)))
+            noisy = db.execute("SELECT 1 FROM sqlite_master WHERE name = 'noise'").fetchall()
+            noise = dict(db.execute("SELECT * FROM noise")) if noisy else {}
+            rows = db.execute(query, (chain,))
+            return [(point, _or_nan(value), noise.get(row, "")) for row, point, value in rows]
 
     def check_points(self) -> list[tuple[bytes, float]]:
         """Evaluations that would show a changed likelihood, the most telling first.
@@ -75,7 +84,8 @@ class Journal:
         sorts = [finite, "log_likelihood IS NULL", f"NOT {finite}"]
         queries = [*(query.format(sort, "DESC") for sort in sorts), query.format(finite, "ASC")]
         with self._transaction() as db:
-            return _restore_nans(dict(row for q in queries for row in db.execute(q)).items())
+            found = dict(row for query in queries for row in db.execute(query))
+        return [(point, _or_nan(value)) for point, value in found.items()]
 
     def clear(self) -> None:
         """Remove all metadata and evaluations."""
@@ -83,11 +93,16 @@ class Journal:
             db.execute("DELETE FROM facts")
             db.execute("DELETE FROM evaluations")
             db.execute("DROP TABLE IF EXISTS outputs")
+            db.execute("DROP TABLE IF EXISTS noise")
 
-    def append(self, rows: list[tuple[str, bytes, float]], outputs: list[_OutputRow]) -> None:
+    def append(self, rows: list[_Row], outputs: list[_OutputRow]) -> None:
         """Store evaluations and their outputs, all of them or none."""
         with self._transaction() as db:
-            db.executemany("INSERT INTO evaluations VALUES (?, ?, ?)", rows)
+            for *row, noise in rows:
+                number = db.execute("INSERT INTO evaluations VALUES (?, ?, ?)", row).lastrowid
+                if noise:
+                    db.execute(_NOISE)
+                    db.execute("INSERT OR REPLACE INTO noise VALUES (?, ?)", (number, noise))
             if outputs:
                 db.execute(_OUTPUTS)
                 db.executemany("INSERT OR REPLACE INTO outputs VALUES (?, ?, ?, ?)", outputs)
@@ -130,7 +145,7 @@ class JournalWriter:
     def __init__(self, journal: Journal, chain: str, keep: str) -> None:
         self._journal, self.chain, self._keep = journal, chain, keep
         self._outputs: list[_OutputRow] = []
-        self._rows: list[tuple[str, bytes, float]] = []
+        self._rows: list[_Row] = []
         self._seconds = 0.0
         self._saving = threading.Lock()
         self._timer: threading.Timer | None = None
@@ -140,7 +155,7 @@ class JournalWriter:
         """Whether enough work is unsaved to be worth a commit."""
         return self._seconds > _UNSAVED_SECONDS
 
-    def stored(self) -> list[tuple[bytes, float]]:
+    def stored(self) -> list[tuple[bytes, float, str]]:
         """What earlier runs computed for this chain."""
         return self._journal.evaluations(self.chain)
 
@@ -153,10 +168,11 @@ class JournalWriter:
         if outputs and math.isfinite(value):
             self._outputs.append((self._keep, point, value, outputs))
 
-    def add(self, point: bytes, value: float, outputs: bytes, seconds: float) -> None:
+    def add(self, point: bytes, evaluation: Evaluation, seconds: float) -> None:
         """Keep a value that took this long to compute. It is saved soon even if never flushed."""
+        value, outputs, noise = evaluation
         self.add_outputs(point, value, outputs)  # First, so that no value is saved without them.
-        self._rows.append((self.chain, point, value))
+        self._rows.append((self.chain, point, value, noise))
         self._seconds += seconds
         if self._timer is None:
             # PyMC tells a step nothing when a run ends early outside it.
@@ -181,6 +197,6 @@ class JournalWriter:
             self.flush()
 
 
-def _restore_nans(rows: Iterable[tuple[bytes, float | None]]) -> list[tuple[bytes, float]]:
+def _or_nan(value: float | None) -> float:
     """SQLite stores a NaN as NULL."""
-    return [(point, math.nan if value is None else value) for point, value in rows]
+    return math.nan if value is None else value

@@ -13,6 +13,7 @@ from pymc_mhext.kernel.state import Counter
 
 _LOG = logging.getLogger("pymc")
 _INTERVAL = 20.0  # Seconds between lines.
+_OVERRUN = 1.5  # Work that has outlasted its estimate is taken to last half as long again.
 _LOOKS = 20  # At the clock, in each interval.
 
 
@@ -23,7 +24,8 @@ class Progress:
     """
 
     def __init__(self, label: str = "") -> None:
-        self._label, self._modes, self._logged = label, 0, time.monotonic()
+        self._label, self._logged = label, time.monotonic()
+        self._modes: int | None = None
         self._working = False
         self._watcher: threading.Thread | None = None
         self._wake = threading.Event()
@@ -75,11 +77,12 @@ class Progress:
     def _line(self) -> str:
         calls, (began, calls_before) = int(self._counters[Counter.CALLS]), self._since
         line = f"{self._label}: {self._phase}, {calls:,} likelihood calls so far"
-        if self._modes:
-            line += f", {self._modes} mode{'s' * (self._modes > 1)} found"
-        if calls_before < calls < self._expected_calls:
+        if self._modes is not None:
+            line += f", {self._modes} mode{'s' * (self._modes != 1)} found"
+        if calls > calls_before and self._expected_calls:
+            expected = self._expected_calls if calls < self._expected_calls else _OVERRUN * calls
             pace = (time.monotonic() - began) / (calls - calls_before)
-            line += f", roughly {_duration((self._expected_calls - calls) * pace)} to go"
+            line += f", roughly {_duration((expected - calls) * pace)} to go"
         return f"{line}."
 
 

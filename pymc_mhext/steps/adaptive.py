@@ -18,6 +18,7 @@ from pymc_mhext.warmup.fitted_proposal import fitted_elements
 from pymc_mhext.warmup.windows import Tuner
 
 _START_CALLS = 2  # Each chain's own, which show whether the likelihood is noisy.
+_TYPICAL_CALLS = 1000  # For each element: a first guess at a warm-up, for the time to go.
 _START_TRIES = 100
 
 
@@ -100,6 +101,7 @@ class AdaptiveMH(MetropolisHastings):
                 jitter_start(chain)
 
         def warm_up(chain: Chain, tune: int) -> Learned:
+            chain.progress.update(expected_calls=min(self._calls, _TYPICAL_CALLS * layout.size))
             begin(chain, bool(self._jitter and tune and is_default_start(chain)))
             return AdaptiveWarmup(chain, tune, self._steps, self._calls - _START_CALLS).run(earlier)
 

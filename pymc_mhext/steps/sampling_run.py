@@ -87,7 +87,7 @@ class SamplingRun:
             self._by_products = ByProducts(likelihood) if likelihood.output_size else None
             if self._executor is not None:
                 self._workers = Workers(self._executor, likelihood)
-        uses = (spec.target.draws_noise, self._workers, journal, self._by_products)
+        uses = (self._workers, journal, self._by_products)
         if not any(uses):
             return None
         self._open.append(EvaluationCache(likelihood, *uses))

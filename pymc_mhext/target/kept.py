@@ -19,7 +19,7 @@ from pymc_mhext.native.python_ops import python_ops
 from pymc_mhext.target.density import Target, random_nodes
 from pymc_mhext.target.identity import data_digest, digest, mutable_data
 from pymc_mhext.target.layout import Layout, Slot, as_tensor, join
-from pymc_mhext.target.likelihood import Likelihood
+from pymc_mhext.target.likelihood import IDLE_RNG, Likelihood
 from pymc_mhext.target.variables import list_names
 
 type Shapes = dict[str, tuple[int, ...]]
@@ -73,7 +73,7 @@ class KeptTensors:
         rows = np.empty((len(states), self._size))
         rows[:, : self.by_product_size] = by_products
         if self._rest is not None:
-            self._rest.over_rows(states, rows, np.random.default_rng(0))
+            self._rest.over_rows(states, rows, IDLE_RNG)
         return {n: slot.view(rows).astype(self.dtypes[n]) for n, slot in self._slots.items()}
 
     def digest(self) -> str:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import graph_inputs
+from pytensor.tensor.random.type import RandomType
 
 from pymc_mhext.arrays import Floats, Integers, Table
 from pymc_mhext.kernel.transition import log_densities
@@ -16,6 +18,8 @@ from pymc_mhext.native.packing import unpack
 from pymc_mhext.native.python_ops import are_thread_safe, python_ops
 from pymc_mhext.native.routine import Pair, Rng, Routine, addresses, call, routine
 
+# For routines whose noise, if any, no chain depends on. A new generator would cost 60 µs a call.
+IDLE_RNG = np.random.default_rng(0)
 _one_at_a_time = threading.Lock()  # Not one for each likelihood, since two may share a solver.
 
 
@@ -24,6 +28,7 @@ class Evaluation(NamedTuple):
 
     value: float
     outputs: bytes = b""  # Its by-products, as float64.
+    noise: str = ""  # The state in which it left a chain's noise generator, as JSON.
 
 
 class Likelihood:
@@ -48,17 +53,18 @@ class Likelihood:
         several = len(self.parts) > 1
         self.routines = [Routine(_sum, _Summands(addresses(self.parts)))] if several else self.parts
         self._thread_safe = are_thread_safe(python_ops(summands))
+        self.draws_noise = any(isinstance(v.type, RandomType) for v in graph_inputs(summands))
 
     def __call__(self, state: Floats) -> float:
         """The value at a state, with fresh random numbers if it draws any."""
         return self.evaluate(state).value
 
-    def evaluate(self, state: Floats, seed: int | None = None) -> Evaluation:
-        """The value and the outputs. If it draws random numbers, they are fresh unless seeded."""
-        outputs, value = np.full((1, self.output_size), np.nan), 0.0
+    def evaluate(self, state: Floats, rng: Rng | None = None) -> Evaluation:
+        """The value and the outputs. Any noise comes from ``rng``, or else is fresh."""
+        rng = rng or (np.random.default_rng() if self.draws_noise else IDLE_RNG)
+        outputs, value = np.empty((1, self.output_size)), 0.0
         with nullcontext() if self._thread_safe else _one_at_a_time:
             for whole in self.routines:  # One, unless the model has no likelihood.
-                rng = np.random.default_rng(seed)
                 value += whole.over_rows(state[None].copy(), outputs, rng)[0, 0]
         return Evaluation(float(value), outputs.tobytes())
 
@@ -69,7 +75,7 @@ class Likelihood:
 def run_stages(stages: Integers, states: Floats) -> Floats:
     """For each row, the log density, the log Jacobian and the number of stages that ran."""
     out = np.empty((len(states), 3))
-    log_densities(np.random.default_rng(), stages, np.ascontiguousarray(states), out)
+    log_densities(IDLE_RNG, stages, np.ascontiguousarray(states), out)
     return out
 
 

@@ -68,6 +68,9 @@ class Schedule:
         chain, (draws, steps) = self._chain, self._divide(length)
         if draws * steps < _SHORTEST:
             return None
+        # The last window is never known to be the last, so expect one more.
+        expected = chain.calls + (1 + _GROWTH) * draws * steps
+        chain.progress.update(expected_calls=min(expected, self._calls))
         size = chain.layout.size
         kept = min(max(_STATES, _STATES_AN_ELEMENT * size), max(_STATE_NUMBERS // size, 100))
         history = History(every=max(1, draws * steps // kept))
