@@ -13,7 +13,7 @@ WEIGHTS = "weights"
 TRANSITIONS = "transitions"
 CURRENT = "current"  # Followed by `_<variable>`.
 CANDIDATE = "candidate"
-CERTAIN = "certain"  # Followed by `_<variable>`, for each integer variable.
+STILLNESS = "stillness"  # Followed by `_<variable>`, for each integer variable.
 WARMUP = "warmup"
 
 
@@ -81,6 +81,14 @@ class Weight(IntEnum):
     LOG_LARGEST = 2
     LOGQ_OF_LARGEST = 3  # In the space where the proposal is drawn.
     EVIDENCE = 4
+
+
+class Stillness(IntEnum):
+    """What a test found of the elements of an integer variable that were not moving."""
+
+    UNKNOWN = 0  # They moved, or have not been tested, or the test could not tell.
+    CERTAIN = 1
+    STUCK = 2  # Plus the flat index of the element that is stuck.
 
 
 class Warmup(IntEnum):

@@ -1,6 +1,6 @@
 """A variable that never moved is a problem, unless it is certain."""
 
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pymc as pm
@@ -9,13 +9,15 @@ from reader_runs import draws_only, sample
 from scipy import signal
 
 import pymc_mhext as mh
-from pymc_mhext.steps.certainty import is_certain
+from pymc_mhext.stats import Stillness
+from pymc_mhext.steps.certainty import judge_stillness
 
 
 def certain(log_density, states, frozen, integers, seed=0, budget=50_000):
     size = np.arange(states.shape[1])
     rng = np.random.default_rng(seed)
-    return is_certain(log_density, states, size < frozen, size < integers, rng, budget)
+    found = judge_stillness(log_density, states, size < frozen, size < integers, rng, budget)
+    return found == Stillness.CERTAIN
 
 
 def with_integers(values, continuous):
@@ -95,6 +97,33 @@ def test_a_stuck_integer_is_a_problem_and_a_certain_one_is_none(apart, caplog):
     verdict = mh.report(run(20.0, 100.0, apart, initvals={"k": 3, "x": 60.0}))
     assert any(text.startswith("k never moved in any chain") for text in verdict.problems)
     assert "times as long" not in str(verdict)
+
+
+def test_one_element_of_an_array_that_moves():
+    with pm.Model():
+        k = pm.Poisson("k", 2, shape=3)
+        pm.Normal("x", pm.Data("gap", 0.1) * k[1], 1)
+        pm.Normal("y", k[1], pm.Data("noise", 0.05), observed=2)
+        step = mh.RandomWalkMH()
+        assert mh.report(sample(step, 3000)).ok
+        pm.set_data({"gap": 20.0, "noise": 100.0})
+        verdict = mh.report(sample(step, 3000, initvals={"k": [2, 3, 2], "x": 60.0}))
+    assert verdict.problems[0].startswith("k[1] never moved, though another value")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_tall_but_narrow_rival_does_not_make_an_element_stuck(seed):
+    def log_density(s, narrow):
+        sd = np.where(s[:, 0] == 1, narrow, 1.0)
+        logp = -(((s[:, 1] - 9 * narrow * s[:, 0]) / sd) ** 2) / 2
+        return np.where(np.isin(s[:, 0], [0, 1]), logp, -np.inf)
+
+    rng, first = np.random.default_rng(seed), np.array([True, False])
+    states = with_integers([0], np.sort(rng.normal(size=32))[::-1, None])
+    for narrow, stuck in [(1.0, True), (1e-3, False)]:
+        density = partial(log_density, narrow=narrow)
+        found = judge_stillness(density, states, first, first, rng, 50_000, whole=False)
+        assert (found == Stillness.STUCK) == stuck
 
 
 def test_pymcs_gibbs_steps_alone():

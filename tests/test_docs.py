@@ -56,7 +56,7 @@ def test_the_reference_is_complete():
     signatures = [*public, mh.RandomWalkMH.__base__.__init__]
     keywords = {name for item in signatures for name in inspect.signature(item).parameters}
     enums = [stats.Kind, stats.Reason, stats.Column, stats.Tally, stats.Weight, stats.Evidence]
-    enums += [stats.Warmup, stats.Unsettled]
+    enums += [stats.Stillness, stats.Warmup, stats.Unsettled]
     codes = {member.name.lower() for enum in enums for member in enum}
     wanted = {*mh.__all__, *keywords, *codes} - {"self", "options", "variables", "unknown"}
     assert wanted - set(re.findall(r"\w+", " ".join(re.findall(r"`[^`]+`", reference)))) == set()

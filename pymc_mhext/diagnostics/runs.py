@@ -111,11 +111,11 @@ class StepLog:
         return [Kind(int(code)) for code in codes]
 
     @property
-    def certain(self) -> dict[str, np.ndarray]:
-        """For each integer variable of the step, by chain, whether it was found to be certain."""
-        prefix = f"{stats.CERTAIN}_"
+    def stillness(self) -> dict[str, np.ndarray]:
+        """For each integer variable of the step, its code of ``stats.Stillness`` by chain."""
+        prefix = f"{stats.STILLNESS}_"
         return {
-            key.removeprefix(prefix): self.read(key).any(axis=1)
+            key.removeprefix(prefix): self.read(key).max(axis=1)
             for key in self.keys
             if key.startswith(prefix)
         }

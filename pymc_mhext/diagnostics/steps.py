@@ -9,7 +9,7 @@ import xarray as xr
 from pymc_mhext import stats
 from pymc_mhext.advice import METROPOLIS, MoveTotals, StepSummary, acceptance
 from pymc_mhext.diagnostics.runs import SAMPLE_DIMS, StepLog, find_steps, move_labels, plain_name
-from pymc_mhext.stats import Evidence, Kind, Tally, Unsettled, Warmup, Weight
+from pymc_mhext.stats import Evidence, Kind, Stillness, Tally, Unsettled, Warmup, Weight
 
 HAMILTONIAN = "hamiltonian"
 
@@ -54,7 +54,7 @@ def _summarise(step: StepLog) -> StepSummary:
         weights = None if weights[0, Weight.EVIDENCE] == Evidence.PARTIAL_STEP else weights
     hastings = np.abs(step.read(stats.LOG_HASTINGS))
     hastings = hastings[np.isfinite(hastings)]
-    certain = step.certain
+    certain = [codes == Stillness.CERTAIN for codes in step.stillness.values()]
     warmup = np.array([[0, 0, np.nan]])
     if stats.WARMUP in step.keys:
         warmup = step.read(stats.WARMUP)[:, -1]
@@ -65,7 +65,7 @@ def _summarise(step: StepLog) -> StepSummary:
         weights=weights,
         hastings=float(hastings.mean()) if len(hastings) else 0.0,
         has_integers=bool(certain),
-        certain=np.all(list(certain.values()), axis=0) if certain else False,
+        certain=np.all(certain, axis=0) if certain else False,
         learns=stats.WARMUP in step.keys or Kind.GUIDED in step.kinds,
         unsettled=Unsettled(int(np.bitwise_or.reduce(warmup[:, Warmup.UNSETTLED].astype(int)))),
         modes=int(warmup[:, Warmup.MODES].max()),

@@ -9,6 +9,7 @@ import xarray as xr
 from pymc_mhext.advice import TOGETHER, Finding, name_chains
 from pymc_mhext.diagnostics.convergence import R_HAT_LIMIT, Mixing
 from pymc_mhext.diagnostics.runs import find_steps, plain_name
+from pymc_mhext.stats import Stillness
 
 LARGE = 12  # An array with more elements is summed up in a line.
 _MOST_NAMED = 4
@@ -47,21 +48,28 @@ def _never_moved(
 ) -> Iterator[Finding]:
     """A free variable that stands still in a chain is stuck, unless its step found it certain."""
     table, steps, chains = mixing.table, find_steps(statistics), posterior["chain"].to_numpy()
-    verdicts = [item for step in steps for item in step.certain.items()]
+    verdicts = [item for step in steps for item in step.stillness.items()]
     # Only our steps say which variables are free. PyMC's Gibbs steps leave no statistics at all.
     others = not steps or "accepted" in map(plain_name, steps[0].statistics.data_vars)
     stuck, certain, unknown = [], [], []
     for name, variable in posterior.items():
         draws = variable.to_numpy().reshape(*variable.shape[:2], -1)
         still = (draws == draws[:, :1]).all(axis=(1, 2)) & bool(draws.size)
-        own = [verdict for key, verdict in verdicts if key == name]
-        constant = table["constant"][table["variable"] == name].all()
-        if own and (doubtful := still & ~np.any(own, axis=0)).any():
+        own = [codes for key, codes in verdicts if key == name]
+        constants = table["constant"][table["variable"] == name]
+        constant, shown = constants.all(), np.equal(own, Stillness.CERTAIN).any(axis=0)
+        if own and (doubtful := still & ~shown).any():
             stuck.append(name)
             where = "any chain" if doubtful.all() else name_chains(chains[doubtful].tolist())
             yield Finding(
                 f"{name} never moved in {where}, and the run does not show that it is certain, so "
                 f"its draws may tell only where it started. {TOGETHER}"
+            )
+        elif len(held := _held(constants, own)):
+            stuck.append(name)
+            yield Finding(
+                f"{_name(held, mixing)} never moved, though another value is about as likely once "
+                f"all else follows it. {TOGETHER}"
             )
         elif own and still.all() and constant:
             certain.append(name)
@@ -94,6 +102,12 @@ def _never_moved(
             "there.",
             is_problem=bool(nothing_moved),
         )
+
+
+def _held(constants: pd.Series, codes: list[np.ndarray]) -> pd.Index:
+    """The elements that a test found stuck, and that no chain has moved since."""
+    found = np.isin(np.arange(len(constants)) + Stillness.STUCK, codes)
+    return constants.index[constants & found]
 
 
 def _disagreement(mixing: Mixing, explained: bool) -> Iterator[Finding]:

@@ -11,26 +11,31 @@ from collections.abc import Callable
 import numpy as np
 
 from pymc_mhext.arrays import Flags, Floats, Integers
+from pymc_mhext.stats import Stillness
 
 type LogDensity = Callable[[Floats], Floats]
 
 _LEAST_GAIN = np.log(100)  # A neighbour with under 1% is within the error of a clean run.
 _MOST_TRIALS = 8  # Neighbours that are followed up, side by side.
 _SWEEPS = 16  # In a round: enough for step sizes to grow a hundredfold, and for a steady mean.
+_TYPICAL_STEP = 4.0  # In standard deviations: where the followers' step sizes settle.
 _BATCH = 256  # States, which bounds the memory.
 
 
-def is_certain(
+def judge_stillness(
     log_density: LogDensity,
     states: Floats,
     frozen: Flags,
     integers: Flags,
     rng: np.random.Generator,
     budget: float,
-) -> bool:
+    whole: bool = True,
+) -> int:
     """Whether the elements ``frozen`` are right to have one value in all these states of a chain.
 
-    It is false too if that cannot be shown within ``budget`` evaluations of ``log_density``.
+    The result is a code of ``Stillness``, with a stuck element's index in the state. It takes at
+    most ``budget`` evaluations of ``log_density``. Unless the elements are a ``whole`` variable,
+    those that the chain could change alone are just nearly certain, and are passed over.
     """
     state, elements = states[-1], np.flatnonzero(frozen)
     forced, shifts = elements.repeat(2), np.tile([-1.0, 1.0], len(elements))
@@ -38,26 +43,33 @@ def is_certain(
     cost = trials * (_SWEEPS * (continuous + 2) + 2 * np.count_nonzero(integers))
     rounds = int((budget - len(forced)) / cost)
     if rounds < 2:
-        return False
+        return Stillness.UNKNOWN
     logps, limit = [], log_density(state[None])[0] - _LEAST_GAIN
     for part in np.array_split(np.arange(len(forced)), 1 + len(forced) // _BATCH):
         logps.append(log_density(_shifted(state, forced[part], shifts[part])))
-        if logps[-1].max() > limit:
-            return False
+        if whole and logps[-1].max() > limit:
+            return Stillness.UNKNOWN
     # The likeliest neighbours, and others at random: the worst may be those that are held hardest.
-    order = np.argsort(-np.concatenate(logps))
+    at_once = np.concatenate(logps)
+    order = np.argsort(-at_once)[np.count_nonzero(at_once > limit) :]
     chosen = np.r_[order[: trials // 2], rng.permutation(order[trials // 2 :])[: trials // 2]]
     followers = _Followers(log_density, states, integers, forced[chosen], shifts[chosen], rng)
     before = None
-    for _ in range(rounds):
+    for _ in range(rounds if len(chosen) else 0):
         heights, gains = followers.run(frozen)
-        if (gains < _LEAST_GAIN).any():
-            return False
         # At equilibrium, the log density of d elements varies by the root of d / 2.
         if before is not None and (heights <= before + 1 + np.sqrt(continuous)).all():
-            return True
+            if (gains >= _LEAST_GAIN).all():
+                return Stillness.CERTAIN
+            masses = heights + followers.log_narrowing() - log_density(states).mean()
+            rivals = chosen[(masses > -_LEAST_GAIN / 2) & (gains < _LEAST_GAIN / 2)]
+            if not len(rivals):
+                break
+            return Stillness.STUCK + int(forced[rivals[at_once[rivals].argmin()]])  # Held hardest.
+        if whole and (gains < _LEAST_GAIN).any():
+            break
         before = heights
-    return False
+    return Stillness.UNKNOWN
 
 
 def _shifted(state: Floats, elements: Integers, shifts: Floats) -> Floats:
@@ -85,6 +97,7 @@ class _Followers:
         self._continuous = np.flatnonzero(~integers)
         spread = states[:, self._continuous].std(axis=0)
         self._step_sizes = np.outer([*np.where(spread > 0, spread, 1.0), 1.0], np.ones(len(forced)))
+        self._first_step_sizes = self._step_sizes.copy()
 
     def run(self, frozen: Flags) -> tuple[Floats, Floats]:
         """Each chain's mean log density over a round, and mean gain from restoring ``frozen``."""
@@ -98,6 +111,13 @@ class _Followers:
         gains = (np.array(restored) - possible).mean(axis=0)
         lost = np.isneginf(restored).any(axis=0) & ~np.ma.getmaskarray(possible)[-1]
         return possible.mean(axis=0).filled(-np.inf), np.where(lost, -np.inf, gains.filled(np.inf))
+
+    def log_narrowing(self) -> Floats:
+        """The log volume that each chain has lost. Step sizes show it only where it is tenfold."""
+        ratios = self._step_sizes[:-1] / self._first_step_sizes[:-1]
+        return np.log(
+            ratios / _TYPICAL_STEP, where=ratios < 0.1 * _TYPICAL_STEP, out=0 * ratios
+        ).sum(axis=0)
 
     def _sweep_integers(self) -> None:
         for element in np.flatnonzero(self._integers):

@@ -19,9 +19,10 @@ from pymc_mhext.advice import (
 from pymc_mhext.arrays import Floats
 from pymc_mhext.chain import Block, Chain
 from pymc_mhext.kernel.state import Counter
-from pymc_mhext.stats import Kind, Unsettled, stat_name
-from pymc_mhext.steps.certainty import is_certain
+from pymc_mhext.stats import Kind, Stillness, Unsettled, stat_name
+from pymc_mhext.steps.certainty import judge_stillness
 from pymc_mhext.steps.host import Message
+from pymc_mhext.target import Slot
 from pymc_mhext.target.propriety import has_run_away
 from pymc_mhext.warmup.windows import History, WarmupResult, Window
 
@@ -30,6 +31,7 @@ _WEIGHTS_KEPT = 200_000  # Enough to judge a proposal's tails.
 _MANY_STEPS = 8
 _STILL_DRAWS = 64  # An integer that holds still for so long is tested for certainty,
 _SNAPSHOTS = 32  # with the states of this many further draws.
+_SMALL_MODEL = 32  # Elements, up to which testing a few of an array takes milliseconds.
 _TEST_DRAWS = 1000  # The test may cost as many calls of Python code as these draws would,
 _TEST_CALLS = 50_000  # or this many of compiled code.
 
@@ -40,11 +42,11 @@ class Health:
     def __init__(self, chain: Chain, name: str, learns: bool) -> None:
         self._chain, self._name, self._learns = chain, name, learns
         self._integers = {
-            stat_name(name, stats.CERTAIN, slot.name): slot
+            stat_name(name, stats.STILLNESS, slot.name): slot
             for slot in chain.layout.slots
             if slot.integer
         }
-        self.statistics: dict[str, Any] = dict.fromkeys(self._integers, False)
+        self.statistics: dict[str, Any] = dict.fromkeys(self._integers, int(Stillness.UNKNOWN))
         self._tuning: WarmupResult | None = None
         self._note_warmup(WarmupResult(0))
         self._weights: list[Floats] = []
@@ -72,7 +74,7 @@ class Health:
             yield Window(_STILL_DRAWS, steps, history := History())
             draws -= _STILL_DRAWS
             moved = np.ptp(history.states, axis=0) > 0
-            if not all(moved[slot.span].any() for slot in self._integers.values()):
+            if self._still(moved):
                 states = []
                 for _ in range(_SNAPSHOTS):
                     yield Window(1, steps)
@@ -109,20 +111,34 @@ class Health:
             row = np.array([result.unsettled, result.modes, result.missed_share], np.float32)
             self.statistics[stat_name(self._name, stats.WARMUP)] = row
 
+    def _still(self, moved: np.ndarray) -> dict[str, Slot]:
+        """The variables to test. In a large or slow model, only those that are wholly still."""
+        chain = self._chain
+        small = len(chain.current) <= _SMALL_MODEL and not chain.target.calls_python
+        return {
+            key: slot
+            for key, slot in self._integers.items()
+            if not moved[slot.span].any()
+            or (small and not moved[slot.span].all() and not chain.layout.summed[slot.span].any())
+        }
+
     def _test_certainty(self, states: Floats, moved: np.ndarray, steps: int) -> None:
         chain, layout = self._chain, self._chain.layout
         moved = moved | (np.ptp(states[:, : layout.size], axis=0) > 0)
-        still = {key: s for key, s in self._integers.items() if not moved[s.span].any()}
-        if not still or not (layout.integers.all() or moved[~layout.integers].any()):
+        if not (layout.integers.all() or moved[~layout.integers].any()):
             return  # If the continuous variables are stuck too, the states show nothing.
         others = layout.value_slots[len(layout.slots) :]
         integers = np.concatenate([layout.integers, *(np.full(s.size, s.integer) for s in others)])
         budget = _TEST_DRAWS * steps if chain.target.calls_python else _TEST_CALLS
-        for key, slot in still.items():
+        for key, slot in self._still(moved).items():
             frozen = np.zeros(len(integers), dtype=bool)
-            frozen[slot.span] = True
-            certain = is_certain(chain.logps, states, frozen, integers, chain.rng, budget)
-            self.statistics[key] = certain
+            frozen[slot.span] = ~moved[slot.span]
+            whole = bool(frozen[slot.span].all())
+            found = judge_stillness(chain.logps, states, frozen, integers, chain.rng, budget, whole)
+            if found >= Stillness.STUCK:
+                self.statistics[key] = found - slot.start
+            elif whole:  # That some elements are certain says nothing of the variable.
+                self.statistics[key] = int(found)
 
     def _summary(self) -> StepSummary:
         chain, tuning = self._chain, self._tuning or WarmupResult(0)
@@ -143,7 +159,8 @@ class Health:
             weights=np.concatenate(self._weights) if self._weights else None,
             hastings=sum(hastings) / max(len(hastings), 1),
             has_integers=bool(self._integers),
-            certain=bool(self._integers) and all(self.statistics[key] for key in self._integers),
+            certain=bool(self._integers)
+            and all(self.statistics[key] == Stillness.CERTAIN for key in self._integers),
             nan_example=chain.layout.describe(chain.nan_example) if moves[0].nans else "",
             learns=self._learns,
             unsettled=Unsettled.IMPROPER if ran_away else tuning.unsettled,

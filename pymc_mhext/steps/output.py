@@ -44,7 +44,9 @@ class Output:
                 for slot in layout.natural_slots:
                     kinds.append((stat_name(side, slot.name), np.float64, (rows, *slot.shape)))
         self.names = [stat_name(name, key) for key, _, _ in kinds]  # Those that a draw computes.
-        kinds += [(stat_name(stats.CERTAIN, s.name), bool, ()) for s in layout.slots if s.integer]
+        kinds += [
+            (stat_name(stats.STILLNESS, s.name), np.int32, ()) for s in layout.slots if s.integer
+        ]
         if learns:
             kinds.append((stats.WARMUP, np.float32, (len(stats.Warmup),)))
         self.shapes = {stat_name(name, key): (dtype, list(shape)) for key, dtype, shape in kinds}
