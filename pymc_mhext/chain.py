@@ -12,7 +12,7 @@ from pymc_mhext.evaluation.prefetch import Prefetcher
 from pymc_mhext.evaluation.progress import Progress
 from pymc_mhext.kernel.loop import Loop, Parts
 from pymc_mhext.kernel.move import Move, MoveInfo
-from pymc_mhext.kernel.state import COLUMNS, MOVE, Buffers, Counter, Kernel, State
+from pymc_mhext.kernel.state import AT_RANDOM, COLUMNS, MOVE, Buffers, Counter, Kernel, State
 from pymc_mhext.kernel.transition import log_densities
 from pymc_mhext.native.routine import addresses
 from pymc_mhext.stats import Kind, Tally, Weight
@@ -138,7 +138,10 @@ class Chain:
         probs: Floats | None = None,
         order: Sequence[int] | None = None,
     ) -> None:
-        """From now on pick among these moves: at random by ``probs``, or else in turn."""
+        """From now on pick among these moves: at random by ``probs``, or else in turn.
+
+        With both, each ``AT_RANDOM`` in the order is a pick by ``probs``.
+        """
         rows = {kind: [i for i, t in enumerate(self.tallies) if t.kind == kind] for kind in Kind}
         self.moves = list(moves)
         records = self._records = np.zeros(len(moves), dtype=MOVE)
@@ -152,7 +155,8 @@ class Chain:
         self._jumps = np.zeros((1 + joint.sum(), self.layout.size + 1))
         totals = np.empty(0) if probs is None else np.cumsum(probs)
         self._cumulative_probs = totals / totals[-1:]
-        self._order: Integers = np.array(range(len(moves)) if order is None else order, np.int64)
+        usual = range(len(moves)) if probs is None else [AT_RANDOM]
+        self._order: Integers = np.array(usual if order is None else order, np.int64)
         # The old loop holds the addresses of the old moves, which may now be freed.
         self._shape, self._loop = None, _UNBUILT
 

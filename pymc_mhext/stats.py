@@ -32,6 +32,8 @@ class Kind(IntEnum):
     TRANSFER = 4
     SCALING = 5
     JUMP = 6
+    GIBBS = 7
+    BLOCK = 8
 
 
 class Reason(IntEnum):

@@ -83,9 +83,10 @@ def _advance(address: int, transitions: int, new_block: bool) -> bool:
 
 @inner
 def _choose_move(state: State, kernel: Kernel) -> int:
-    if len(kernel.cumulative_probs):
-        return pick(kernel.cumulative_probs, uniform(state.rng))
-    return kernel.order[state.counters[Counter.TIME.value] % len(kernel.order)]
+    turn = state.counters[Counter.TIME.value] % len(kernel.order) if len(kernel.order) > 1 else 0
+    if kernel.order[turn] >= 0:
+        return kernel.order[turn]
+    return pick(kernel.cumulative_probs, uniform(state.rng))
 
 
 @inner

@@ -14,6 +14,7 @@ from pymc_mhext.stats import Column
 inner = njit(error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 COLUMNS = len(Column)
+AT_RANDOM = -1
 LOG_JACOBIAN = Column.STEP_ORDER.value  # The kernel logs the state's here, until the step writes.
 # A `Move`, with its routines as addresses, and its rows in the tallies and in `State.jumps`.
 MOVE = np.dtype(
@@ -60,8 +61,8 @@ class Kernel(NamedTuple):
     size: int  # How many elements are the step's to move.
     stages: Table  # Routines whose sum is the log density, cheapest first.
     first_costly: int
-    cumulative_probs: Floats  # Of the moves. If it is empty, they take turns
-    order: Integers  # in this order.
+    order: Integers  # In which the moves take turns. For each `AT_RANDOM` in it, one is picked
+    cumulative_probs: Floats  # by these.
     inverse_scale: Floats  # Standardises the jumps in each element, and in the log density.
     converters: Table  # Routines from PyMC's values to the state and back, unless the same.
     steps: int  # Transitions in a draw.

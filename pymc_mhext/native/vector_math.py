@@ -18,8 +18,9 @@ from pytensor.graph.op import Op
 from pytensor.graph.rewriting.basic import in2out, node_rewriter
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 from pytensor.scalar import basic as scalar
-from pytensor.scalar.math import Sigmoid, Softplus
+from pytensor.scalar.math import GammaLn, Sigmoid, Softplus
 from pytensor.tensor.elemwise import Elemwise
+from scipy.special import gammaln
 
 from pymc_mhext.arrays import Floats
 from pymc_mhext.native.cache import stamp
@@ -33,6 +34,7 @@ _ATANH_SERIES = tuple(2 / n for n in range(21, 1, -2))
 _SQRT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
 _ONE_BITS = int(np.float64(1.0).view(np.int64))
 _ROUNDER_BITS = int(np.float64(_ROUNDER).view(np.int64))
+_LOG_GAMMAS = gammaln(np.arange(2048.0))
 
 # No `fastmath`: reordering the arithmetic would undo the rounding tricks.
 _exact = njit(error_model="numpy", forceinline=True, fastmath=False, no_cfunc_wrapper=True)
@@ -113,8 +115,15 @@ def softplus_excess(x: float) -> float:
     return _log_near_one((small - 1.0) * 0.5 if halve else small) + (math.log(2) if halve else 0.0)
 
 
-FUNCTIONS = {function.__name__: function for function in (exp, log, log1p, softplus_excess)}
+@_exact
+def log_gamma(x: float) -> float:
+    """Of a whole number, as in the density of a latent count. Most are in a table."""
+    return _LOG_GAMMAS[int(max(x, 0.0))] if x < len(_LOG_GAMMAS) else math.lgamma(x)
+
+
+FUNCTIONS = {f.__name__: f for f in (exp, log, log1p, softplus_excess, log_gamma)}
 _IN_NUMPY: dict[str, Any] = {"exp": np.exp, "log": np.log, "log1p": np.log1p}
+_IN_NUMPY["log_gamma"] = gammaln
 _IN_NUMPY["softplus_excess"] = lambda x: np.log1p(np.exp(-abs(x)))
 
 
@@ -155,7 +164,11 @@ def _compile(op: _Map, node: Apply, **kwargs: Any) -> tuple[Any, str]:
 @node_rewriter([Elemwise])
 def _use_vector_math(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
     x = node.inputs[0]
-    if x.dtype != "float64" or (None not in x.type.shape and math.prod(x.type.shape) < _FEWEST):
+    if None not in x.type.shape and math.prod(x.type.shape) < _FEWEST:
+        return None
+    if x.dtype == "int64" and isinstance(node.op.scalar_op, GammaLn):
+        return [_Map("log_gamma")(x.astype("float64"))]
+    if x.dtype != "float64":
         return None
     match node.op.scalar_op:
         case scalar.Exp() | scalar.Log() | scalar.Log1p():

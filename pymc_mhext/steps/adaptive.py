@@ -7,6 +7,10 @@ import pymc as pm
 import xarray as xr
 
 from pymc_mhext.chain import Chain
+from pymc_mhext.latent.alternate import AlternatingWarmup
+from pymc_mhext.latent.analysis import find_latents
+from pymc_mhext.latent.collapse import learn_collapsed
+from pymc_mhext.latent.reduced import marginal_target, parameter_infos
 from pymc_mhext.steps.arguments import choose_variables, read_count
 from pymc_mhext.steps.base import MetropolisHastings
 from pymc_mhext.steps.earlier_run import EarlierRun
@@ -86,39 +90,53 @@ class AdaptiveMH(MetropolisHastings):
         super().__init__(model, variables, "unconstrained", steps, **options)
 
     def _make_spec(self, target: Target) -> SamplerSpec:
-        layout, start = target.layout, self._start
-        fitted = fitted_elements(layout)
+        layout, start, steps, calls = target.layout, self._start, self._steps, self._calls
+        latents, notes = find_latents(target)
+        marginal = marginal_target(latents) if latents and latents.collapses else None
+        # What one warm-up can learn for all chains, unless latent variables stay in each.
+        learnable = marginal or (None if latents else target)
+        fitted = fitted_elements(learnable.layout) if learnable else np.arange(0)
         draws, earlier = None, None
         if start is not None:
             draws = start.states(layout)
-            earlier = start.fit(draws, layout, fitted) if len(fitted) else None
+            if learnable and len(fitted):
+                own = draws[:, marginal.places] if marginal else draws
+                earlier = start.fit(own, learnable.layout, fitted)
 
         def begin(chain: Chain, disperse: bool) -> None:
-            spare = int(np.clip(self._calls - chain.calls, 0, _START_TRIES))
+            spare = int(np.clip(calls - chain.calls, 0, _START_TRIES))
             if draws is not None and is_default_start(chain):
                 move_to_first(chain, chain.rng.permutation(draws)[:spare])
             elif disperse and spare == _START_TRIES:
                 jitter_start(chain)
 
-        def warm_up(chain: Chain, tune: int) -> Learned:
-            chain.progress.update(expected_calls=min(self._calls, _TYPICAL_CALLS * layout.size))
+        def warm_up(chain: Chain, tune: int) -> Learned | None:
+            chain.progress.update(expected_calls=min(calls, _TYPICAL_CALLS * len(fitted)))
             begin(chain, bool(self._jitter and tune and is_default_start(chain)))
-            return AdaptiveWarmup(chain, tune, self._steps, self._calls - _START_CALLS).run(earlier)
+            budget = calls - _START_CALLS
+            if latents and marginal:
+                return learn_collapsed(latents, marginal, chain, tune, steps, budget, earlier)
+            return AdaptiveWarmup(chain, tune, steps, budget).run(earlier)
 
         def tuner(chain: Chain, tune: int, disperse: bool, learned: Learned | None) -> Tuner:
             if learned is None or not tune:
                 begin(chain, disperse)
-            if learned is None:
-                return AdaptiveWarmup(chain, tune, self._steps, self._calls).learn(earlier)
-            return learned.tuner(chain, tune, self._calls)
+            if learned is not None:
+                result = yield from learned.tuner(chain, tune, calls)
+            elif latents is None:
+                result = yield from AdaptiveWarmup(chain, tune, steps, calls).learn(earlier)
+            else:
+                result = yield from AlternatingWarmup(latents, chain, steps, calls).tuner(tune)
+            return result._replace(notes=f"{result.notes} {notes}".strip())
 
+        shared = learnable is not None and layout.covers_model and calls > 2 * _START_CALLS
         return SamplerSpec(
             target,
-            adaptive_infos(layout),
+            parameter_infos(latents) + latents.infos() if latents else adaptive_infos(layout),
             tuner,
-            warm_up=warm_up if layout.covers_model and self._calls > 2 * _START_CALLS else None,
+            warm_up=warm_up if shared else None,
             learns=True,
-            draws_all=len(fitted) == layout.size,
-            settings={"max_tuning_calls": str(self._calls)},
+            draws_all=learnable is not None and len(fitted) == learnable.layout.size,
+            settings={"max_tuning_calls": str(calls)},
             fingerprints={"start": "" if start is None else start.digest()},
         )

@@ -63,8 +63,8 @@ class Health:
         text = (
             f"{self._name}: Tuning made {self._chain.calls:,} likelihood calls and chose "
             f"{tuning.choices}. Each draw now makes {tuning.steps} transition(s), each of at most "
-            "one call."
-        )
+            f"one call. {tuning.notes}"
+        ).rstrip()
         return [Message(text, logging.INFO, "tuning")]
 
     def windows(self, draws: int, steps: int) -> Iterator[Window]:

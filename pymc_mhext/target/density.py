@@ -36,6 +36,7 @@ class Term:
     logp: Variable
     python: set[Op] = field(default_factory=set)
     strays: list[Stray] = field(default_factory=list)
+    plain: Variable | None = None  # Before its indices were confined. None for a mere guard.
 
 
 class Target:
@@ -53,6 +54,10 @@ class Target:
         self._plan = [*priors, *likelihood, *python]
         jacobians = [layout.log_jacobian(variable) for variable in layout.variables]
         log_jacobian = pt.add(0.0, *(j for j in jacobians if j is not None))
+        # All that the density in the state's own space adds up, by the name of each source.
+        named = [(term.name, term.plain) for terms in self._plan for term in terms]
+        named += zip([variable.name for variable in layout.variables], jacobians, strict=True)
+        self.summands = [(name, graph) for name, graph in named if graph is not None]
         self.calls_python = bool(python)
         # What follows these stages is "the likelihood": one more stage, unless there is none.
         self.first_costly = len(priors) + (len(likelihood) if python else 0)
@@ -112,8 +117,8 @@ def _plan_stages(layout: Layout) -> tuple[list[list[Term]], list[list[Term]], li
         # An integer also counts if it sets a parent's bounds.
         reached = set(ancestors([logp]))
         integer_parents = [v for v in integers if layout.natural[v] in reached and v is not source]
-        logp, strays = confine(logp, f" in the density of {source.name!r}")
-        term = Term(source.name, logp, python_ops([logp]), strays)
+        confined, strays = confine(logp, f" in the density of {source.name!r}")
+        term = Term(source.name, confined, python_ops([confined]), strays, plain=logp)
         if term.python:
             if _depends_on_step(layout, [*parents, source]):
                 python.append(term)
@@ -134,7 +139,7 @@ def _plan_stages(layout: Layout) -> tuple[list[list[Term]], list[list[Term]], li
             variable not in layout.variables
             and (extra := layout.log_jacobian(variable)) is not None
         ):
-            priors[0].append(Term(variable.name, extra))
+            priors[0].append(Term(variable.name, extra, plain=extra))
     compiled = [*constraints, *([likelihood] if likelihood else [])]
     return [priors[depth] for depth in sorted(priors)], compiled, _share_calls(python)
 

@@ -19,7 +19,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
 
-from pymc_mhext.arrays import Flags, Floats, Point
+from pymc_mhext.arrays import Flags, Floats, Integers, Point
 from pymc_mhext.native.folding import evaluate
 from pymc_mhext.native.graphs import compile_graph
 from pymc_mhext.native.indices import confine
@@ -77,9 +77,27 @@ class Layout:
     """The state vector for a step that moves ``variables`` in ``space``."""
 
     def __init__(self, model: pm.Model, variables: Sequence[Variable], space: Space) -> None:
-        self.model, self.variables, self.space = model, list(variables), space
+        self.model, self.space = model, space
         self.default_point: Point = _default_point(model)
-        others = [v for v in model.free_RVs if v not in self.variables]
+        self._arrange(variables, [v for v in model.free_RVs if v not in variables])
+
+    def restrict(
+        self, variables: Sequence[Variable], omitted: Sequence[Variable] = ()
+    ) -> tuple["Layout", Integers]:
+        """A layout that moves fewer variables, and where its elements lie in this one's state.
+
+        ``omitted`` integers have no place in it.
+        """
+        part = object.__new__(Layout)
+        part.model, part.space, part.default_point = self.model, self.space, self.default_point
+        part._arrange(
+            variables, [v for v in self.model.free_RVs if v not in [*variables, *omitted]]
+        )
+        spans = [self._state_slot[variable].span for variable in part._state_slot]
+        return part, np.concatenate([np.arange(span.start, span.stop) for span in spans])
+
+    def _arrange(self, variables: Sequence[Variable], others: Sequence[Variable]) -> None:
+        model, space, self.variables = self.model, self.space, list(variables)
         value_variables = [model.rvs_to_values[v] for v in [*variables, *others]]
         self.value_slots = _pack(
             value_variables, [self.default_point[v.name].shape for v in value_variables]
@@ -261,6 +279,9 @@ class Layout:
     ) -> dict[Variable, Variable]:
         result: dict[Variable, Variable] = {}
         for variable in self.model.free_RVs:  # Parents come first.
+            if variable not in slots:  # It is omitted.
+                result[variable] = variable.type.make_constant(self.default_point[variable.name])
+                continue
             value = self._read(flat, slots[variable], variable in natural)
             if variable not in natural and self.transform(variable) is not None:
                 value = self._apply("backward", variable, value, result).astype(variable.dtype)

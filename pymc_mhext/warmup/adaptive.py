@@ -71,10 +71,11 @@ class Learned:
     starts: Floats  # Rows, of which each chain takes one at random.
     burn_in: int  # Transitions.
     result: WarmupResult
+    order: list[int] | None = None  # If some moves take turns with the random picks.
 
     def tuner(self, chain: Chain, tune: int, calls: float) -> Tuner:
         """Start a chain on its own, and burn it in. Its other tuning draws stand still."""
-        chain.set_moves([replace(move) for move in self.moves], probs=self.probs)
+        chain.set_moves([replace(move) for move in self.moves], probs=self.probs, order=self.order)
         if tune and chain.calls < calls:
             start = self.starts[chain.rng.integers(len(self.starts))]
             if np.isfinite((density := chain.evaluate(start[None])[0]).sum()):

@@ -76,6 +76,7 @@ class WarmupResult(NamedTuple):
     unsettled: Unsettled = Unsettled(0)  # This and the rest reach `report`: see `stats.Warmup`.
     modes: int = 0
     missed_share: float = np.nan
+    notes: str = ""  # Further sentences for the log.
 
 
 # A tuner yields windows that add up to PyMC's tuning draws, and resumes as each is finished.
