@@ -148,10 +148,11 @@ def test_integers_that_cannot_move_start_apart():
         pm.Normal("x", 20 * pm.Poisson("k", 2), 1)
         bits = pm.Bernoulli("bits", 0.5, shape=8, initval=np.arange(8) < 3)
         pm.Potential("three", pm.math.switch(pm.math.eq(bits.sum(), 3), 0, -np.inf))
-        steps = mh.RandomWalkMH(["k", "x"]), mh.RandomWalkMH([bits])
-    for step, name in zip(steps, ("k", "bits"), strict=True):
-        ends = [walk_by_hand(step, 1, tune=100, seed=seed)[0][name] for seed in range(6)]
-        assert len(np.unique(ends, axis=0)) > 1
+        pm.Normal("y", 40 * pm.Bernoulli("flag", 0.5), 1)
+        steps = [mh.RandomWalkMH(names) for names in (["k", "x"], ["bits"], ["flag", "y"])]
+    for step, name in zip(steps, ("k", "bits", "flag"), strict=True):
+        ends = [walk_by_hand(step, 1, tune=100, seed=seed)[0][name] for seed in range(20)]
+        assert np.unique(ends, axis=0, return_counts=True)[1].max() <= 16
 
 
 @pytest.fixture(scope="module")

@@ -64,7 +64,10 @@ def jitter_start(chain: Chain) -> None:
 def _other_integers(chain: Chain) -> Iterator[Floats]:
     """States with ever fewer integers changed. R-hat sees a stuck one only if chains differ."""
     layout, rng = chain.layout, chain.rng
-    integers = np.flatnonzero(layout.integers)
+    # Half stay put, or every chain would flip a binary variable alike.
+    integers = np.flatnonzero(layout.integers & (rng.random(layout.size) < 0.5))
+    if not len(integers):
+        return
     for count in np.geomspace(len(integers), 1, _INTEGER_TRIES).round().astype(int):
         states = np.tile(chain.current, (3, 1))
         chosen = rng.choice(integers, count, replace=False)
