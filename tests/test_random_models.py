@@ -6,7 +6,10 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose
+from pytensor.link.basic import PerformLinker
 
+from pymc_mhext.native import graphs
+from pymc_mhext.native.routine import python_routine
 from pymc_mhext.target import Layout, Target
 from pymc_mhext.target.likelihood import run_stages
 
@@ -138,7 +141,24 @@ def pymc_density(model, layout, values):
             yield -np.inf
 
 
-def check(seed):
+def interpret(x, *, returns=(), writes=None, at=0):
+    """``compile_graph`` with all its rewrites, but run by Python, since Numba takes seconds."""
+    graph, arguments = graphs._rewrite({x: "x"}, [*returns] if writes is None else [writes])
+    thunk, inputs, outputs = PerformLinker().accept(graph).make_thunk()
+
+    def call(state, out, rng):
+        for container, value in zip(inputs, [state.copy(), *arguments[1:]], strict=True):
+            container.value = value
+        thunk()
+        results = [container.value for container in outputs]
+        if writes is not None:
+            out[at:] = results.pop()
+        return tuple(map(float, [*results, 0, 0][:2]))
+
+    return python_routine(call)
+
+
+def check(seed, wild_points):
     rng = np.random.default_rng(seed)
     model = random_model(rng)
     variables = list(rng.permutation(np.array(model.free_RVs, dtype=object)))[: rng.integers(2, 5)]
@@ -158,7 +178,7 @@ def check(seed):
     assert not (found[~possible] > -30).any()
 
     # A search goes anywhere at all. Nothing may raise there, or read outside an array.
-    shape = (2000, layout.state.type.shape[0])
+    shape = (wild_points, layout.state.type.shape[0])
     wild = (rng.normal(size=shape) * 10.0 ** rng.choice([0, 0, 0, 1, 2, 3, 9, 300], shape)).round()
     run_stages(target.stages, wild)
     layout.values_from_states(wild)
@@ -166,6 +186,13 @@ def check(seed):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("seed", range(3))
-def test_density_is_the_models(seed):
-    check(seed)
+def test_compiled_density_is_the_models():
+    check(0, wild_points=2000)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", range(1, 9))
+def test_rewritten_density_is_the_models(seed, monkeypatch):
+    for module in ("density", "layout", "likelihood"):
+        monkeypatch.setattr(f"pymc_mhext.target.{module}.compile_graph", interpret)
+    check(seed, wild_points=0)
