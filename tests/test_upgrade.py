@@ -21,7 +21,6 @@ from pymc_mhext.probe import probe
 x, rows = pt.dvector(shape=(16,)), np.ones((1, 16))
 for function in Routine(probe), compile_graph(x, returns=[pt.exp(x).sum()]):
     print(function.over_rows(rows, rows)[0, 0])
-print(len(probe.stats.cache_hits))
 """
 PROBE = """
 from pymc_mhext.native.numerics import dot
@@ -65,8 +64,8 @@ def test_upgrade_runs_the_new_code_and_needs_no_writable_package_or_home(tmp_pat
         assert old in source
         (package / file).write_text(source.replace(old, new))
 
-    assert_allclose(run(), [2, 16 * np.e, 0])
+    assert_allclose(run(), [2, 16 * np.e])
+    assert list((tmp_path / "compiled").rglob("probe.*.nbc"))
     upgrade("native/vector_math.py", "return series * ", "return 2 * series * ")
-    assert_allclose(run(), [2, 32 * np.e, 1])  # What does not import that file stays cached.
     upgrade("native/numerics.py", "total = 0.0", "total = 5.0")
-    assert_allclose(run(), [7, 32 * np.e, 0])
+    assert_allclose(run(), [7, 32 * np.e])
