@@ -19,7 +19,7 @@ from models import LOG_NORMAL_WALK, Written, count, gamma, matrix, mixed, nested
 from scipy import stats
 
 from pymc_mhext import IndependentMH, RandomWalkMH
-from pymc_mhext.proposals.choose import independence_proposals, walk_proposals
+from pymc_mhext.proposals.dispatch import independence_proposals, walk_proposals
 from pymc_mhext.proposals.user import joint_move
 from pymc_mhext.stats import Kind
 from pymc_mhext.target import Layout

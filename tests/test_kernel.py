@@ -14,7 +14,7 @@ import pymc_mhext as mh
 from pymc_mhext.chain import Chain
 from pymc_mhext.kernel.state import COLUMNS
 from pymc_mhext.moves.normal_walk import element_walks
-from pymc_mhext.proposals.choose import independence_proposals, walk_proposals
+from pymc_mhext.proposals.dispatch import independence_proposals, walk_proposals
 from pymc_mhext.proposals.user import joint_move
 from pymc_mhext.stats import Column, Kind, Reason
 

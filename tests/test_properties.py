@@ -13,8 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import pymc_mhext as mh
-from pymc_mhext.proposals.frozen import frozen
 from pymc_mhext.proposals.handwritten import handwritten
+from pymc_mhext.proposals.scipy import frozen
 from pymc_mhext.target import Slot
 
 quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)

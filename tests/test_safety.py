@@ -28,7 +28,7 @@ from scipy import special, stats
 
 import pymc_mhext as mh
 from pymc_mhext.proposals.checks import check_proposals
-from pymc_mhext.proposals.choose import independence_proposals, walk_proposals
+from pymc_mhext.proposals.dispatch import independence_proposals, walk_proposals
 
 
 def check(model, proposal, walk=True, symmetric=False):

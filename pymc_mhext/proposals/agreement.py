@@ -21,7 +21,7 @@ _LARGEST_FIT = 60
 _FREQUENT = 0.05
 
 # A matrix with a row for each draw and a column for each test, and what a failure would mean.
-type Evidence = Iterator[tuple[Floats, Callable[[], str]]]
+type Differences = Iterator[tuple[Floats, Callable[[], str]]]
 
 
 def find_disagreement(trials: Sequence[Trial], symmetric: bool, false_alarms: float) -> str:
@@ -59,7 +59,7 @@ class _Draws(NamedTuple):
     logq: Floats
 
 
-def _density_tests(trials: Sequence[Trial]) -> Callable[[int], Evidence]:
+def _density_tests(trials: Sequence[Trial]) -> Callable[[int], Differences]:
     def misfit(trial: Trial | None) -> Callable[[], str]:
         return lambda: (
             "has a logpdf that is not the density of its sample method"
@@ -77,7 +77,7 @@ def _density_tests(trials: Sequence[Trial]) -> Callable[[int], Evidence]:
             "must stay in it."
         )
 
-    def gather(size: int) -> Evidence:
+    def gather(size: int) -> Differences:
         draws = [_draw(trial, size) for trial in trials]
         changes = [_changes_under_metropolis(*_topped_up(each)) for each in draws]
         yield from zip(changes, map(misfit, trials), strict=True)
@@ -175,7 +175,7 @@ def frequent_candidates(trial: Trial) -> Floats:
     return values[trial.inside(values)]
 
 
-def _reversal_tests(trials: Sequence[Trial]) -> Callable[[int], Evidence]:
+def _reversal_tests(trials: Sequence[Trial]) -> Callable[[int], Differences]:
     """A candidate that a symmetric proposal draws often must lead back just as often."""
     pairs = [
         (trial, state)
@@ -197,7 +197,7 @@ def _reversal_tests(trials: Sequence[Trial]) -> Callable[[int], Evidence]:
             "symmetric=True. At a bound, let it step over: the candidate is simply rejected."
         )
 
-    def gather(size: int) -> Evidence:
+    def gather(size: int) -> Differences:
         for trial, there in pairs:
             out = arrivals(trial, trial.state, there, size)
             yield out - arrivals(trial, there, trial.state, size), lopsided(trial, there)

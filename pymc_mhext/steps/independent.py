@@ -11,7 +11,7 @@ from pymc_mhext.evaluation.cache import EvaluationCache
 from pymc_mhext.kernel.move import Move, MoveInfo
 from pymc_mhext.moves.mixture import independence_move
 from pymc_mhext.proposals.checks import check_proposals
-from pymc_mhext.proposals.choose import independence_proposals
+from pymc_mhext.proposals.dispatch import independence_proposals
 from pymc_mhext.proposals.user import UserProposal, fingerprint, joint_move
 from pymc_mhext.stats import Kind
 from pymc_mhext.steps.arguments import choose_variables, read_count, read_space

@@ -8,7 +8,7 @@ import pymc as pm
 from pymc_mhext.chain import Chain
 from pymc_mhext.kernel.move import MoveInfo
 from pymc_mhext.proposals.checks import check_proposals, off_surface
-from pymc_mhext.proposals.choose import walk_proposals
+from pymc_mhext.proposals.dispatch import walk_proposals
 from pymc_mhext.proposals.user import fingerprint, joint_move
 from pymc_mhext.stats import Kind
 from pymc_mhext.steps.arguments import (

@@ -5,9 +5,9 @@ from typing import Any
 
 from pytensor.graph.basic import Variable
 
-from pymc_mhext.proposals import derived
-from pymc_mhext.proposals.frozen import frozen, is_scipy
+from pymc_mhext.proposals import symbolic
 from pymc_mhext.proposals.handwritten import handwritten
+from pymc_mhext.proposals.scipy import frozen, is_scipy
 from pymc_mhext.proposals.user import UserProposal, label_of
 from pymc_mhext.target import Layout, Slot
 
@@ -30,7 +30,7 @@ def _split(given: Any, layout: Layout) -> list[tuple[Any, Sequence[Slot]]]:
 
 def _independent(given: Any, slots: Sequence[Slot], layout: Layout) -> UserProposal:
     if isinstance(given, Variable):
-        return derived.independent(given, slots, layout)
+        return symbolic.independent(given, slots, layout)
     if is_scipy(given):
         return frozen(given, slots)
     if _can_sample(given):
@@ -48,7 +48,7 @@ def _walk(given: Any, slots: Sequence[Slot], layout: Layout, symmetric: bool) ->
         if _can_sample(given):
             return handwritten(given, slots, walk=True, symmetric=symmetric)
         if callable(given):
-            return derived.walk(given, slots, layout, symmetric)
+            return symbolic.walk(given, slots, layout, symmetric)
     raise TypeError(
         f"{label_of(slots)} must be a function of the current value, such as lambda x: "
         "pm.Normal.dist(x, 1), or an object with sample(rng, current) and logpdf(candidate, "
