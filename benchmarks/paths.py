@@ -1,8 +1,9 @@
-"""Draws per second down each path that users take: 2 chains of 50,000 on the small logistic."""
+"""Draws per second down each path that users take, and what a gradient buys.
 
-import io
+Each row is a single timing of a whole call, with the building of its steps.
+"""
+
 from collections.abc import Iterator
-from contextlib import redirect_stdout
 from functools import partial
 from typing import Any
 
@@ -11,11 +12,10 @@ import pymc as pm
 from scipy import stats
 
 import pymc_mhext as mh
-from benchmarks.models import small_logistic
+from benchmarks.models import logistic_data, small_logistic
 from benchmarks.timing import MakeStep, Row, timed
 
-DRAWS = 50_000
-NAMES = ("intercept", "slope")
+DRAWS = 50_000  # In each of two chains.
 
 
 class WrittenWalk:
@@ -27,71 +27,79 @@ class WrittenWalk:
         return -step @ step / (2 * 0.6**2)
 
 
-class WrittenIndependent:
-    def sample(self, rng: np.random.Generator) -> np.ndarray:
-        return 1 + 1.5 * rng.standard_normal(2)
-
-    def logpdf(self, x: np.ndarray) -> float:
-        return -(x - 1) @ (x - 1) / (2 * 1.5**2)
+def shrink(*values: Any) -> Any:
+    return [pm.Normal.dist(0.9 * x, 0.6) for x in values]
 
 
-def shrink(x: Any) -> Any:
-    return pm.Normal.dist(0.9 * x, 0.6)
+def jump(*values: Any) -> Any:
+    return [pm.Normal.dist(x, 3) for x in values]
 
 
-def wide() -> Any:
-    return pm.StudentT.dist(5, mu=1, sigma=1.5)
+def tuned(*values: Any, step_size: Any) -> Any:
+    return [pm.Normal.dist(x, step_size) for x in values]
 
 
-COMPILED: dict[str, Any] = {
-    "RandomWalkMH, fixed scale": partial(mh.RandomWalkMH, scale=0.55),
-    "RandomWalkMH, derived proposal": partial(
-        mh.RandomWalkMH, proposal=lambda a, b: (shrink(a), shrink(b))
-    ),
-    "IndependentMH, PyMC proposal": lambda **options: mh.IndependentMH(proposal=wide(), **options),
+def langevin(x: Any, *, gradient: Any, step_size: Any) -> Any:
+    return pm.Normal.dist(x + step_size**2 / 2 * gradient, step_size)
+
+
+def langevin_pair(a: Any, b: Any, *, gradient: Any, step_size: Any) -> Any:
+    pairs = zip((a, b), gradient, strict=True)
+    return [langevin(x, gradient=own, step_size=step_size) for x, own in pairs]
+
+
+BY_NAME = {
+    "intercept": lambda intercept, slope: pm.Normal.dist(0.1 * slope, 0.8),
+    "slope": lambda slope, intercept: pm.Normal.dist(2 + 0.1 * intercept, 1),
 }
-OTHERS: dict[str, MakeStep] = {
-    "RandomWalkMH, tuned": mh.RandomWalkMH,
-    "RandomWalkMH, dict": partial(mh.RandomWalkMH, proposal=dict.fromkeys(NAMES, shrink)),
-    "RandomWalkMH, hand-written": partial(mh.RandomWalkMH, proposal=WrittenWalk()),
-    "IndependentMH, dict": lambda: mh.IndependentMH(proposal={name: wide() for name in NAMES}),
-    "IndependentMH, SciPy": partial(mh.IndependentMH, proposal=stats.t(5, 1, 1.5)),
-    "IndependentMH, hand-written": partial(mh.IndependentMH, proposal=WrittenIndependent()),
+MIXTURE = [(0.8, shrink), (0.2, jump)]
+
+
+def walk(proposal: Any, **options: Any) -> MakeStep:
+    return partial(mh.RandomWalkMH, proposal=proposal, **options)
+
+
+def in_turns(proposal: Any) -> MakeStep:
+    """One step for each variable, as `pm.Metropolis` makes."""
+    return walk(proposal, blocked=False)
+
+
+PATHS: dict[str, MakeStep] = {
+    "normal walk": partial(mh.RandomWalkMH, scale=0.55),
+    "normal walk, tuned": mh.RandomWalkMH,
     "AdaptiveMH": mh.AdaptiveMH,
+    "independence, PyMC": lambda: mh.IndependentMH(proposal=pm.StudentT.dist(5, mu=1, sigma=1.5)),
+    "independence, SciPy": partial(mh.IndependentMH, proposal=stats.t(5, 1, 1.5)),
+    "function": walk(shrink),
+    "function, record=True": walk(shrink, record=True),
+    "object in NumPy": walk(WrittenWalk()),
+    "weighted list": walk(MIXTURE),
+    "other variables by name": walk(BY_NAME),
+    "step_size": walk(tuned),
+    "gradient and step_size": walk(langevin_pair),
+    "normal walk, beside another step": partial(mh.RandomWalkMH, scale=1.5, blocked=False),
+    "weighted list, beside another step": in_turns(MIXTURE),
+    "other variables by name, beside another step": in_turns(BY_NAME),
+    "step_size, beside another step": in_turns(tuned),
+    "gradient and step_size, beside another step": in_turns(langevin),
 }
-IN_TURNS: dict[str, Any] = {
-    "RandomWalkMH": partial(mh.RandomWalkMH, scale=1.5),
-    "RandomWalkMH, record=True": partial(mh.RandomWalkMH, scale=1.5, record=True),
-    "IndependentMH": lambda name: mh.IndependentMH(name, proposal=wide()),
-    "AdaptiveMH": mh.AdaptiveMH,
-}
 
 
-def against_metropolis(
-    setting: str, steps: dict[str, Any], in_python: bool = False, **options: Any
-) -> Iterator[Row]:
-    def seconds(make_step: MakeStep) -> float:
-        """The median of up to three runs, since one that takes a second is easily disturbed."""
-        build, times = partial(small_logistic, in_python), []
-        while len(times) < 3 and sum(times) < 3:
-            with redirect_stdout(io.StringIO()):  # The progress bar.
-                times.append(timed(build, make_step, DRAWS, **options).seconds)
-        return float(np.median(times))
-
-    peer = seconds(pm.Metropolis)
-    for label, make_step in steps.items():
-        yield f"Draws/s: {label}{setting}", peer / seconds(make_step), "`pm.Metropolis`"
+def regression() -> pm.Model:
+    """Fifty coefficients of correlated predictors, and 500 rows."""
+    design, _ = logistic_data(500, 50)
+    rng = np.random.default_rng(2)
+    y = rng.normal(design @ rng.normal(size=50))
+    with pm.Model() as model:
+        pm.Normal("y", design @ pm.Normal("beta", shape=50), 1, observed=y)
+    return model
 
 
 def rows() -> Iterator[Row]:
-    recorded = {f"{k}, record=True": partial(make, record=True) for k, make in COMPILED.items()}
-    # `pm.Metropolis` already makes one step for each variable.
-    in_turns = {
-        f"{label}, one step for each variable": lambda make=make: [make(name) for name in NAMES]
-        for label, make in IN_TURNS.items()
-    }
-    yield from against_metropolis("", COMPILED | OTHERS | recorded | in_turns)
-    yield from against_metropolis(", Python likelihood", COMPILED | OTHERS, in_python=True)
-    one_of_each = dict(list(COMPILED.items())[::2]) | {"AdaptiveMH": mh.AdaptiveMH}
-    yield from against_metropolis(", progress bar", one_of_each, progressbar=True)
-    yield from against_metropolis(", cores=2", one_of_each, cores=2)
+    peer = timed(small_logistic, pm.Metropolis, DRAWS).seconds
+    for label, make_step in PATHS.items():
+        ratio = peer / timed(small_logistic, make_step, DRAWS).seconds
+        yield f"Draws/s: {label}", ratio, "`pm.Metropolis`"
+    mala, plain = (timed(regression, step, DRAWS) for step in (walk(langevin), mh.RandomWalkMH))
+    ratio = mala.effective_rate / plain.effective_rate
+    yield "Effective draws/s: MALA, 50 coefficients", ratio, "the tuned normal walk"

@@ -116,10 +116,10 @@ def test_partial_step_keeps_the_joint_distribution(name):
 
 
 def gamma_move(proposal, kind=Kind.WALK, symmetric=False):
-    layout = models.target(gamma).layout
+    target = models.target(gamma)
     if kind == Kind.WALK:
-        return joint_move(walk_proposals(proposal, layout, False), kind, symmetric)
-    return joint_move(independence_proposals(proposal, layout), kind, symmetric)
+        return joint_move(walk_proposals(proposal, target, False), kind, symmetric)
+    return joint_move(independence_proposals(proposal, target.layout), kind, symmetric)
 
 
 @pytest.mark.parametrize("order", [{"probs": np.array([1.0, 3.0])}, {"order": [0, 1, 1]}])

@@ -87,21 +87,23 @@ def test_sweep_records_each_integer_and_leaves_repeats_out_of_the_acceptance():
 DRIFT = {-2: 0.1, -1: 0.2, 1: 0.4, 2: 0.2, 3: 0.1}  # A step of three cannot be reversed.
 
 
-def drifting_walk(layout):
+def drifting_walk(target):
     written = Written(
         lambda rng, k: k + rng.choice(list(DRIFT), p=list(DRIFT.values())),
         lambda y, k: np.log(DRIFT[y - k]) if y - k in DRIFT else -np.inf,
     )
-    move = joint_move(walk_proposals(written, layout, False), Kind.WALK)
+    move = joint_move(walk_proposals(written, target, False), Kind.WALK)
     return move, lambda y, k: DRIFT.get(y - k, 0)
 
 
-def rounded_walk(layout):
+def rounded_walk(target):
+    layout = target.layout
     [move] = element_walks(np.array([0]), np.array([2.0]), layout.integers, layout.angles)
     return move, lambda y, k: np.diff(stats.norm.cdf([y - 0.5, y + 0.5], k, 2))[0]
 
 
-def geometric_draw(layout):
+def geometric_draw(target):
+    layout = target.layout
     move = joint_move(independence_proposals(stats.nbinom(1, 0.3), layout), Kind.INDEPENDENCE)
     return move, lambda y, k: 0.3 * 0.7**y
 
@@ -109,7 +111,7 @@ def geometric_draw(layout):
 @pytest.mark.parametrize("make", [drifting_walk, rounded_walk, geometric_draw])
 def test_detailed_balance_on_small_counts(make):
     target = models.target(count)
-    move, q = make(target.layout)
+    move, q = make(target)
     [log] = make_chain(target, [move]).run(1, 4000, True).log
     log = log[log[:, Column.REASON] != Reason.SAME_STATE]
     flow = np.zeros((5, 5))

@@ -1,5 +1,7 @@
 """Properties that hold for any shape, transform and dtype."""
 
+from types import SimpleNamespace
+
 import models
 import numpy as np
 import pymc as pm
@@ -37,7 +39,8 @@ def test_handwritten_proposal_sees_its_variable_in_its_own_shape_and_type(shape,
         assert (x.shape, x.dtype) == (shape, slot.variable.dtype)
         return x + 1
 
-    proposal = handwritten(Written(add_one, lambda y, x: y - x), [slot], walk=True, symmetric=False)
+    no_model = SimpleNamespace(layout=None)  # It asks for nothing by name.
+    proposal = handwritten(Written(add_one, lambda y, x: y - x), [slot], no_model)
     rng, expected = np.random.default_rng(0), states.copy()
     expected[:, slot.span] += 1
     assert_array_equal(proposal.sample(states, rng), expected)

@@ -27,17 +27,18 @@ from models import log_normal_pdf as logpdf
 from scipy import special, stats
 
 import pymc_mhext as mh
-from pymc_mhext.proposals.checks import check_proposals
+from pymc_mhext.proposals.checks import check_moves
 from pymc_mhext.proposals.dispatch import independence_proposals, walk_proposals
+from pymc_mhext.proposals.weighted import UserMove
 
 
 def check(model, proposal, walk=True, symmetric=False):
     target = models.target(model)
     if walk:
-        proposals = walk_proposals(proposal, target.layout, symmetric)
+        proposals = walk_proposals(proposal, target, symmetric)
     else:
         proposals = independence_proposals(proposal, target.layout)
-    check_proposals(proposals, target, walk, symmetric)
+    check_moves([UserMove(proposals, symmetric=symmetric)], target, walk)
 
 
 def positive_normal(rng, x):
@@ -257,7 +258,7 @@ def test_swap_is_symmetric():
 )
 def test_expression_without_a_derivable_density_is_refused(model, proposal, message):
     with pytest.raises(ValueError, match=message):
-        walk_proposals(proposal, models.target(model).layout, symmetric=False)
+        walk_proposals(proposal, models.target(model), symmetric=False)
 
 
 def closing_message(step, draws=2000, **options):

@@ -71,7 +71,7 @@ def _advance(address: int, transitions: int, new_block: bool) -> bool:
             move.proposed += 1
             move.accepted += accepted
             if move.target_accept > 0 and step_size == move.step_size:
-                adapt_step_size(move, accepted, gain)
+                adapt_step_size(move, accepted, log[Column.LOG_RATIO.value])
         if draw < len(buffers.states):
             if substep == 0:
                 _begin_draw(buffers, draw)

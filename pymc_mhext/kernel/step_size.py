@@ -11,7 +11,7 @@ from pymc_mhext.kernel.state import inner
 from pymc_mhext.native.routine import Rng, uniform
 
 _GAIN_DECAY = 0.65  # Between 0.5 and 1, as the theory requires.
-_STILL_CLIMBING = 10.0  # A gain in log density that a chain in equilibrium all but never makes.
+_STILL_CLIMBING = 10.0  # In equilibrium, a log ratio exceeds t with probability under exp(-t).
 # One size suits the bulk, but neither a funnel's neck nor a heavy tail.
 _VARIED_SHARE = 0.3
 _LOG_SMALLEST, _LOG_LARGEST = -5.0, 3.0
@@ -28,12 +28,12 @@ def choose_step_size(move: Any, rng: Rng) -> float:
 
 
 @inner
-def adapt_step_size(move: Any, accepted: bool, gain: float) -> None:
-    """Learn from one outcome, which raised the log density by ``gain``."""
+def adapt_step_size(move: Any, accepted: bool, log_ratio: float) -> None:
+    """Learn from one outcome, and its log acceptance ratio."""
     move.sign_changes += accepted != move.last_outcome
     move.last_outcome = accepted
     factor = math.exp((accepted - move.target_accept) * (1 + move.sign_changes) ** -_GAIN_DECAY)
-    if gain > _STILL_CLIMBING:
+    if accepted and log_ratio > _STILL_CLIMBING:
         # On a long slope half the steps are accepted at any size, so the rate says nothing.
         move.sign_changes, factor = 0, 2.0
     move.step_size = min(max(move.step_size * factor, move.min_step_size), move.max_step_size)

@@ -71,10 +71,12 @@ class Routine:
     def __reduce__(self) -> Any:
         raise TypeError("A compiled routine cannot be pickled: build it again in the new process.")
 
-    def over_rows(self, xs: Floats, ys: Floats, rng: Rng = _NO_DRAWS) -> Floats:
+    def over_rows(
+        self, xs: Floats, ys: Floats, rng: Rng = _NO_DRAWS, step_size: float = 1.0
+    ) -> Floats:
         """Call the routine on each pair of rows, and return the pairs of results."""
         results = np.empty((len(xs), 2))
-        _over_rows(self.address, self.context, xs, ys, rng, results)
+        _over_rows(self.address, self.context, xs, ys, rng, step_size, results)
         return results
 
 
@@ -205,6 +207,8 @@ def _python_routine(
 
 
 @cached_njit(nogil=True, no_cfunc_wrapper=True)
-def _over_rows(address: int, context: int, xs: Floats, ys: Floats, rng: Rng, out: Floats) -> None:
+def _over_rows(
+    address: int, context: int, xs: Floats, ys: Floats, rng: Rng, step_size: float, out: Floats
+) -> None:
     for row in range(len(xs)):
-        out[row, 0], out[row, 1] = call(address, context, xs[row], ys[row], rng, 0, 1.0)
+        out[row, 0], out[row, 1] = call(address, context, xs[row], ys[row], rng, 0, step_size)

@@ -16,21 +16,22 @@ from pymc_mhext.proposals.trial import Trial
 _FIRST_ROUND = 3000  # Draws, over all the states that are tried.
 _ROUND_NUMBERS = 2**21  # A large model gets fewer draws, to bound the memory.
 _ROUNDS = 5  # Each doubles the draws so far.
-_MOST_TOP_UPS = 20
-_LARGEST_FIT = 60
-_FREQUENT = 0.05
+_MOST_TOP_UPS = 20  # Further batches, where few draws fall in the support.
+_LARGEST_FIT = 60  # Dimensions in which the pilot gives a usable covariance.
+_FREQUENT = 0.05  # The share of draws at which one round can tell a step from its reverse.
+_MOST_RARE = 3  # Rarer steps that are followed up from each state, for gross faults alone.
 
 # A matrix with a row for each draw and a column for each test, and what a failure would mean.
 type Differences = Iterator[tuple[Floats, Callable[[], str]]]
 
 
-def find_disagreement(trials: Sequence[Trial], symmetric: bool, false_alarms: float) -> str:
+def find_disagreement(trials: Sequence[Trial], by_reversal: bool, false_alarms: float) -> str:
     """Describe what is wrong with the proposal. Empty if the tests find nothing.
 
     More draws are taken only while some test looks suspicious, so a right proposal is cheap to
     check, and a slightly wrong one is still caught.
     """
-    gather = _reversal_tests(trials) if symmetric else _density_tests(trials)
+    gather = _reversal_tests(trials) if by_reversal else _density_tests(trials)
     size = max(100, min(_FIRST_ROUND, _ROUND_NUMBERS // len(trials[0].state)) // len(trials))
     totals, suspects = np.zeros((2, 1)), np.array(True)
     for number in range(_ROUNDS):
@@ -120,7 +121,7 @@ def _changes_under_metropolis(trial: Trial, draws: Floats, logq: Floats) -> Floa
 def _redraw(trial: Trial, draws: Floats) -> tuple[Floats, Floats | float]:
     """Draw afresh from a normal fitted to the pilot, within the subspace that the pilot fills."""
     pilot = trial.pilot[(abs(trial.pilot - trial.centre) < 6 * trial.spread).all(axis=1)]
-    if trial.integers.any() or draws.shape[1] > min(_LARGEST_FIT, len(pilot) / 4):
+    if trial.integers.any() or trial.partial or draws.shape[1] > min(_LARGEST_FIT, len(pilot) / 4):
         return _shift(trial, draws)
     mean = pilot.mean(axis=0)
     _, sizes, axes = np.linalg.svd((pilot - mean) / trial.spread, full_matrices=False)
@@ -135,11 +136,32 @@ def _shift(trial: Trial, draws: Floats) -> tuple[Floats, float]:
     """Add a difference of pilot draws: symmetric, well scaled, and parallel to a simplex."""
     count, size = draws.shape
     steps = np.subtract(*trial.pilot[trial.rng.integers(len(trial.pilot), size=(2, count))])
+    if trial.partial and not trial.integers.all():
+        return draws + _among_like_draws(trial, draws, steps), 0.0
     # Half the rows move one element alone, since a step on many integers is seldom accepted.
-    alone = trial.rng.random((count, 1)) < 0.5
+    alone = trial.rng.random((count, 1)) < 0.5 * (not trial.flat)
     chosen = trial.rng.integers(size, size=(count, 1)) == np.arange(size)
-    together = np.where(trial.integers, 1.0, min(1.2, 1.7 / np.sqrt(size)))
+    together = np.where(trial.integers, 1.0, _shrink(size))
     return draws + steps * np.where(alone, chosen, together), 0.0
+
+
+def _among_like_draws(trial: Trial, draws: Floats, steps: Floats) -> Floats:
+    """Steps that leave alone what each draw left alone, from pilot draws that did the same."""
+    patterns = (np.vstack([trial.pilot, draws]) != trial.current) | trial.integers
+    codes = np.unique(np.packbits(patterns, axis=1), axis=0, return_inverse=True)[1]
+    known, wanted = np.split(codes, [len(trial.pilot)])
+    order = np.argsort(known, kind="stable")
+    first, last = (np.searchsorted(known[order], wanted, side) for side in ("left", "right"))
+    picks = first + trial.rng.random((2, len(draws))) * (last - first)
+    alike = np.subtract(*trial.pilot[order[np.minimum(picks.astype(int), len(order) - 1)]])
+    changed = patterns[len(trial.pilot) :]
+    steps = np.where((last - first > 1)[:, None], alike, steps) * changed
+    return steps * np.where(trial.integers, 1.0, _shrink(changed.sum(axis=1, keepdims=True)))
+
+
+def _shrink(dimension: Floats | int) -> Floats:
+    """The best scale for a random walk, as a multiple of the difference of two draws."""
+    return np.minimum(1.2, 1.7 / np.sqrt(np.maximum(dimension, 1)))
 
 
 def _features(trial: Trial, draws: Floats) -> Floats:
@@ -157,7 +179,11 @@ def _crossings(draws: _Draws, other: Trial) -> Floats:
     Both ways are accepted equally often, unless a normaliser that depends on the state is missing.
     """
     trial, layout = draws.trial, other.target.layout
-    if any(layout.free_size(slot) < slot.size for slot in trial.proposal.slots):
+    tied = any(layout.free_size(slot) < slot.size for slot in trial.proposal.slots)
+    if trial.partial or other.partial:
+        # The same step from the other state changes the same elements, and keeps any fixed sum.
+        stretch, start, end = np.ones(len(trial.current)), trial.current, other.current
+    elif tied or trial.flat or other.flat:
         stretch = np.ones(len(trial.current))
         start, end = (t.pilot.mean(axis=0) for t in (trial, other))
         start, end = (np.where(trial.integers, np.floor(mean), mean) for mean in (start, end))
@@ -168,33 +194,41 @@ def _crossings(draws: _Draws, other: Trial) -> Floats:
     return trial.accept(logq - draws.logq).astype(float)
 
 
-def frequent_candidates(trial: Trial) -> Floats:
-    """The candidates in the support that the pilot drew often enough to count."""
+def frequent_candidates(trial: Trial, rare: int = 0) -> Floats:
+    """The candidates in the support that the pilot drew often, and a few more that it repeated."""
     values, counts = np.unique(trial.pilot, axis=0, return_counts=True)
-    values = values[counts > _FREQUENT * len(trial.pilot)]
-    return values[trial.inside(values)]
+    order = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts > 1)]
+    order = order[trial.inside(values[order])]
+    return values[order[: np.count_nonzero(counts[order] > _FREQUENT * len(trial.pilot)) + rare]]
 
 
 def _reversal_tests(trials: Sequence[Trial]) -> Callable[[int], Differences]:
-    """A candidate that a symmetric proposal draws often must lead back just as often."""
+    """A frequent candidate must lead back just as often, after the claimed correction."""
     pairs = [
         (trial, state)
         for trial in trials
-        for state in trial.states(frequent_candidates(trial))
+        for state in trial.states(frequent_candidates(trial, _MOST_RARE))
         if not np.array_equal(state, trial.state)
     ]
 
     def arrivals(trial: Trial, origin: Floats, goal: Floats, size: int) -> Floats:
         candidates = trial.proposal.sample(np.tile(origin, (size, 1)), trial.rng)
-        close = abs(candidates - goal) <= 1e-5 * abs(goal - origin).max()
-        return close.all(axis=1, keepdims=True).astype(float)
+        close = (abs(candidates - goal) <= 1e-5 * abs(goal - origin).max()).all(axis=1)
+        if not trial.symmetric:
+            ends = np.array([goal, origin])
+            there, back = trial.proposal.logpdf(ends, ends[::-1].copy(), trial.rng)
+            close &= trial.accept(np.full(size, back - there))
+        return close[:, None].astype(float)
 
     def lopsided(trial: Trial, there: Floats) -> Callable[[], str]:
+        claim = (
+            "is not symmetric" if trial.symmetric else "has a logpdf that does not fit its steps"
+        )
         return lambda: (
-            f"is not symmetric as it claims: it steps {trial.where} to "
-            f"{trial.target.layout.describe(there)} "
-            "more or less often than it steps back. Give it a logpdf that says so, without "
-            "symmetric=True. At a bound, let it step over: the candidate is simply rejected."
+            f"{claim}: it steps {trial.where} to {trial.target.layout.describe(there)} more or "
+            "less often than it steps back. Give it a logpdf that has the true chances"
+            f"{', without symmetric=True' * trial.move.symmetric}. At a bound, let it step over: "
+            "the candidate is simply rejected."
         )
 
     def gather(size: int) -> Differences:

@@ -1,49 +1,56 @@
 """Testing a user's proposal before trusting it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from pymc_mhext.arrays import Floats
 from pymc_mhext.proposals.agreement import find_disagreement, frequent_candidates
-from pymc_mhext.proposals.trial import Trial, free_log_density, make_trials, suppress_user_errors
-from pymc_mhext.proposals.user import UserProposal
+from pymc_mhext.proposals.reach import check_all_move, check_rank, check_sign
+from pymc_mhext.proposals.repeatability import check_repeats, seeded_draws
+from pymc_mhext.proposals.trial import Trial, Trials, make_trials, suppress_user_errors
+from pymc_mhext.proposals.weighted import UserMove, naming_move
 from pymc_mhext.target import Target
 
 _FALSE_ALARMS = 8e-7  # Over all of a step's proposals.
-_LARGEST_RANK_TEST = 200
-_SIGNS_TESTED = 8
-_LADDER = np.geomspace(1e-4, 1e6, 100)
-_UNLIKELY = 8  # A fall in log density.
+_STRAY_SHARE = 0.1  # Of a proposal's own draws, at which rounding may make its density zero.
+_FEWEST_REPEATS = 5  # In the pilot, for a point mass.
+_SIZE_CONTRAST = 8.0  # A step size is tried this many times smaller, and larger.
+_VOLUME_SEEDS = 8  # Choices of a rule, such as which pair to swap, whose Jacobian is measured.
+_LARGEST_JACOBIAN = 50  # Elements. Each costs a call for each of those choices.
 
 
-def check_proposals(
-    proposals: Sequence[UserProposal],
-    target: Target,
-    walk: bool,
-    symmetric: bool = False,
-    seed: int = 0,
-) -> None:
-    """Raise ``ValueError`` if a proposal would give a wrong posterior.
+def check_moves(moves: Sequence[UserMove], target: Target, walk: bool, seed: int = 0) -> None:
+    """Raise ``ValueError`` if a step that picks among these moves would give a wrong posterior.
 
     The seed is fixed, so that the verdict on a proposal never changes from run to run.
     """
-    rng = np.random.default_rng(seed)
-    for proposal in proposals:
-        trials = make_trials(proposal, target, walk, rng)
-        _check_surface(trials[0])
-        _check_generator(trials[0])
-        _check_draws(trials[0])
-        _check_rank(trials, symmetric)
-        for trial in trials if proposal.logq else ():
-            (_check_symmetry if symmetric else _check_density)(trial)
-        if walk and proposal.logq:
-            _check_sign(trials[0])
-        if proposal.from_library:
-            continue
-        by_reversal = symmetric or (walk and all(map(_is_symmetric_choice, trials)))
-        if fault := find_disagreement(trials, by_reversal, _FALSE_ALARMS / len(proposals)):
-            raise _refusal(trials[0], fault)
+    rng, tried = np.random.default_rng(seed), []
+    for number, move in enumerate(moves):
+        for proposal in move.proposals if move.weight else ():
+            with naming_move(number, len(moves)):
+                trials = make_trials(proposal, move, target, walk, rng)
+                draws = seeded_draws(trials[0])
+                _check_surface(trials[0])
+                check_repeats(trials[0], draws)
+                _check_draws(trials[0])
+                _check_step_size(trials[0], move)
+            tried.append((number, trials, draws))
+    together = [trials for _, trials, _ in tried]
+    if walk:
+        check_all_move(together, target.layout)
+    check_rank(together, target.layout)
+    for number, trials, _ in tried:
+        with naming_move(number, len(moves)):
+            for trial in trials if trials[0].proposal.logq else ():
+                (_check_symmetry if trial.symmetric else _check_density)(trial)
+    if walk:
+        check_sign(together)
+    for number, trials, draws in tried:
+        if not trials[0].proposal.from_library or trials[0].proposal.logq is None:
+            with naming_move(number, len(moves)):
+                _check_agreement(trials, draws, _FALSE_ALARMS / len(tried))
 
 
 def off_surface(name: str) -> ValueError:
@@ -55,10 +62,6 @@ def off_surface(name: str) -> ValueError:
     )
 
 
-def _refusal(trial: Trial, fault: str) -> ValueError:
-    return ValueError(f"{trial.proposal.label} {fault} If you are sure of it, pass check=False.")
-
-
 def _check_surface(trial: Trial) -> None:
     # A draw that rounds to the surface's edge has no image either, but that is no fault.
     draws = trial.pilot[(trial.pilot != 0).all(axis=1)]
@@ -67,39 +70,27 @@ def _check_surface(trial: Trial) -> None:
             raise off_surface(slot.name)
 
 
-def _check_generator(trial: Trial) -> None:
-    states = np.tile(trial.state, (32, 1))
-    first, second = (trial.proposal.sample(states, np.random.default_rng(0)) for _ in range(2))
-    if not np.array_equal(first, second, equal_nan=True):
-        raise _refusal(
-            trial,
-            "gives different draws from the same generator, so no seed would repeat a run, and "
-            "parallel chains could share their random numbers. Draw only from the rng that sample "
-            "is given, as in rng.normal() or scipy.stats.norm.rvs(random_state=rng).",
-        )
-
-
 def _check_draws(trial: Trial) -> None:
     if np.isnan(trial.pilot).any():
-        raise _refusal(trial, f"draws NaN {trial.where}. Check its parameters.")
+        raise trial.refusal(f"draws NaN {trial.where}. Check its parameters.")
 
 
 def _check_density(trial: Trial) -> None:
     # Draws that round to a bound, as a gamma's with a small shape do, are rejected anyway.
     inside = trial.inside(trial.pilot)
     counted = inside if inside.any() else ~inside
-    if np.mean(trial.pilot_logq[counted] == -np.inf) > 0.1:
-        raise _refusal(
-            trial,
+    if trial.walk:  # Staying put is harmless, whatever chance it is said to have.
+        counted &= trial.changed.any(axis=1)
+    if np.sum(trial.pilot_logq[counted] == -np.inf) > _STRAY_SHARE * counted.sum():
+        raise trial.refusal(
             f"has a logpdf of -inf or NaN at values that it draws itself, {trial.where}. Check its "
             "parameters.",
         )
     draws = trial.pilot[np.isfinite(trial.pilot_logq) & np.isfinite(trial.pilot).all(axis=1)]
-    for element in np.flatnonzero(~trial.integers):
+    for element in [] if trial.rearranges else np.flatnonzero(~trial.integers):
         column = draws[:, element]
         if (atom := _find_atom(column[column != trial.current[element]])) is not None:
-            raise _refusal(
-                trial,
+            raise trial.refusal(
                 f"draws {atom} again and again, {trial.where}. A point mass has no density: do "
                 "not clip or round the candidate.",
             )
@@ -108,7 +99,7 @@ def _check_density(trial: Trial) -> None:
 def _find_atom(draws: Floats) -> float | None:
     """A value that is drawn repeatedly, unless the draws crowd so that rounding explains it."""
     values, counts = np.unique(draws, return_counts=True)
-    if not len(values) or counts.max() < 5:
+    if not len(values) or counts.max() < _FEWEST_REPEATS:
         return None
     atom = values[counts.argmax()]
     with np.errstate(all="ignore"):
@@ -116,66 +107,73 @@ def _find_atom(draws: Floats) -> float | None:
     return None if neighbours.sum() > 1 else atom
 
 
-def _check_rank(trials: Sequence[Trial], symmetric: bool) -> None:
-    first, layout = trials[0], trials[0].target.layout
-    free = sum(layout.free_size(slot) for slot in first.proposal.slots if not slot.integer)
-    draws = first.pilot[np.isfinite(first.pilot).all(axis=1)][:, ~first.integers]
-    if not 1 < free <= min(_LARGEST_RANK_TEST, len(draws) / 2):
+def _check_step_size(trial: Trial, move: UserMove) -> None:
+    """Tuning shrinks it when too few candidates are accepted, which must make them more timid."""
+    proposal, states = trial.proposal, np.tile(trial.state, (100, 1))
+    if proposal.step_size is None or not move.target_accept:
         return
-    # A swap, or a step on a few elements at a time, shows only some of its directions here.
-    unchanged = (draws == first.current[~first.integers]).any()
-    if unchanged or len(np.unique(draws, axis=0)) < len(draws):
-        return
-    # A symmetric proposal needs no density, so it may turn as it goes.
-    used = trials if symmetric else trials[:1]
-    steps = np.vstack([np.diff(t.pilot, axis=0) / first.spread for t in used])[:, ~first.integers]
-    steps = steps[np.isfinite(steps).all(axis=1)]
-    steps /= np.maximum(abs(steps).max(axis=1, keepdims=True), 1.0)
-    if (rank := np.linalg.matrix_rank(steps, rtol=1e-11)) < free:
-        raise _refusal(
-            first,
-            f"varies in only {rank} of {free} dimensions, so it cannot reach the whole posterior. "
-            "Give each element its own random number.",
+    jumps = []
+    for factor in (1 / _SIZE_CONTRAST, _SIZE_CONTRAST):
+        with suppress_user_errors():
+            resized = replace(proposal, step_size=proposal.step_size * factor)
+            jumps.append(np.median(abs(resized.sample(states, trial.rng) - states).sum(axis=1)))
+    if len(jumps) == 2 and 0 < 2 * jumps[1] < jumps[0] < np.inf:
+        raise trial.refusal(
+            "takes shorter steps when step_size is larger, so tuning would drive it the wrong way. "
+            "For a precision or a concentration, use 1 / step_size**2."
         )
 
 
-def _check_sign(trial: Trial) -> None:
-    """A walk such as ``x * exp(noise)`` is exact on one side of zero, and never sees the other."""
-    target, span = trial.target, trial.proposal.span
-    for element in span.start + np.flatnonzero(~trial.integers)[:_SIGNS_TESTED]:
-        line = np.tile(trial.state, (2 + 2 * len(_LADDER), 1))
-        line[:, element] = -1e-6, 1e-6, *_LADDER, *-_LADDER
-        at_zero = np.min([free_log_density(target, side) for side in line[:2]])
-        if not at_zero > -np.inf or all(_can_cross(trial, side, element) for side in line[:2]):
-            continue
-        if at_zero > np.nanmax([free_log_density(target, state) for state in line]) - _UNLIKELY:
-            raise _refusal(
-                trial,
-                "cannot cross zero and return, but the model allows both signs, so the chain would "
-                "miss part of the posterior. Add noise of a positive scale instead, or give the "
-                "variable a prior on one side of zero.",
-            )
+def _check_agreement(trials: Trials, earlier: Floats, false_alarms: float) -> None:
+    by_reversal = trials[0].symmetric or all(map(_is_choice, trials))
+    fault = find_disagreement(trials, by_reversal, false_alarms)
+    check_repeats(trials[0], earlier)  # One that adapts may begin only after thousands of calls.
+    if fault:
+        raise trials[0].refusal(fault)
+    for trial in trials if by_reversal else ():
+        _check_volume(trial)
 
 
-def _can_cross(trial: Trial, state: Floats, element: int) -> bool:
-    states = np.tile(state, (100, 1))
-    with suppress_user_errors():
-        candidates = trial.proposal.sample(states, trial.rng)
-        crossed = candidates[:, element] * state[element] < 0
-        candidates[~crossed, element] = -state[element]  # It may only be improbable.
-        return bool((trial.proposal.logpdf(candidates, states, trial.rng) > -np.inf).any())
-    return False
-
-
-def _is_symmetric_choice(trial: Trial) -> bool:
-    """Whether it picks among a few steps, and gives each the same density as its reverse.
+def _is_choice(trial: Trial) -> bool:
+    """Whether a walk picks among a countable few steps, so that its logpdf matters only at those.
 
     Such a logpdf is often a constant, which does no harm so long as the steps are symmetric.
     """
+    if not trial.walk or trial.rearranges:
+        return trial.walk
     if not trial.integers.all():
         return False
     chosen = len(np.unique(trial.pilot[trial.inside(trial.pilot)], axis=0))
-    return len(frequent_candidates(trial)) == chosen and _find_asymmetry(trial) is None
+    few = len(frequent_candidates(trial)) == chosen or trial.partial
+    return few and _find_asymmetry(trial) is None
+
+
+def _check_volume(trial: Trial) -> None:
+    """A rule such as ``1 / x`` undoes itself, but squeezes space, so it needs a Jacobian."""
+    proposal, real = trial.proposal, np.flatnonzero(~trial.integers)
+    single = any(slot.variable.dtype == "float32" for slot in proposal.slots)
+    rules = frequent_candidates(trial)
+    if not 0 < len(real) <= _LARGEST_JACOBIAN or not len(rules) or single or trial.rearranges:
+        return
+    nudges = 1e-6 * np.maximum(abs(trial.current[real]), 1e-3)
+    points = np.tile(trial.current, (1 + len(real), 1))
+    points[1 + np.arange(len(real)), real] += nudges
+    for seed in range(_VOLUME_SEEDS):
+        factor = 1.0
+        with suppress_user_errors():
+            # One seed makes the same choice from each point.
+            drawn, *beside = (
+                proposal.sample(state[None], np.random.default_rng(seed))[0, proposal.span]
+                for state in trial.states(points)
+            )
+            if (drawn == rules).all(axis=1).any() and (drawn != trial.current).any():
+                factor = abs(np.linalg.det((beside - drawn)[:, real] / nudges[:, None]))
+        if 1e-3 < abs(np.log(factor or 1.0)) < np.log(1e4):  # Any more is a jump in the rule.
+            raise trial.refusal(
+                f"is not symmetric: {trial.where}, a step that has no noise changes volume by a "
+                f"factor of {factor:.3g}, and that Jacobian would be left out. For a change of "
+                'scale, add noise, or move the logarithm with space="unconstrained".'
+            )
 
 
 def _check_symmetry(trial: Trial) -> None:
@@ -188,8 +186,14 @@ def _check_symmetry(trial: Trial) -> None:
 
 
 def _find_asymmetry(trial: Trial) -> tuple[float, float] | None:
+    candidates = trial.states(trial.pilot)
+    for other in trial.move.proposals:  # Its way back may depend on where these have gone.
+        if other.span != trial.proposal.span:
+            drawn = other.sample(np.tile(trial.state, (len(candidates), 1)), trial.rng)
+            candidates[:, other.span] = drawn[:, other.span]
     usable = trial.inside(trial.pilot) & np.isfinite(trial.pilot_logq)
-    candidates, forward = trial.states(trial.pilot[usable]), trial.pilot_logq[usable]
+    usable[usable] = np.isfinite(trial.target.log_prior(candidates[usable]))
+    candidates, forward = candidates[usable], trial.pilot_logq[usable]
     states = np.tile(trial.state, (len(candidates), 1))
     reverse = trial.proposal.logpdf(states, candidates, trial.rng)
     single = any(slot.variable.dtype == "float32" for slot in trial.proposal.slots)

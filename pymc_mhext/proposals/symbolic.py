@@ -1,41 +1,59 @@
-"""A proposal that is a PyMC distribution or random expression, whose density PyMC derives."""
+"""A proposal that is a PyMC distribution or random expression, compiled with the model."""
 
-import warnings
+import traceback
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
-import pymc as pm
+import pytensor
 import pytensor.tensor as pt
-from pymc.distributions.censored import CensoredRV
 from pymc.distributions.custom import CustomDistRV
 from pymc.distributions.shape_utils import change_dist_size
 from pymc.model.core import BlockModelAccess
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.replace import graph_replace, vectorize_graph
-from pytensor.graph.traversal import ancestors
-from pytensor.scalar import basic as scalar
-from pytensor.tensor.random.op import RandomVariable, RNGConsumerOp
-from pytensor.tensor.random.type import RandomType
+from pytensor.graph.traversal import ancestors, graph_inputs
+from pytensor.tensor.random.op import RandomVariable
 
 from pymc_mhext.native.graphs import compile_graph
+from pymc_mhext.native.routine import Routine
+from pymc_mhext.proposals.derivation import (
+    Piece,
+    derive,
+    is_noise,
+    is_whole,
+    noise_in,
+    refuse_wrong_derivation,
+    shapes_of,
+    split,
+    uncast,
+    unchanged,
+)
+from pymc_mhext.proposals.request import (
+    GRADIENT,
+    STEP_SIZE,
+    Request,
+    read_request,
+    supply,
+    warn_of_misplaced_names,
+)
 from pymc_mhext.proposals.user import (
+    NAME_VARS,
     UserProposal,
     label_of,
     repeats,
     require_matching_kind,
     shape_of,
     span_of,
-    takes,
     wrong_shape,
 )
-from pymc_mhext.target import Layout, Slot
-from pymc_mhext.target.density import derive_logps
+from pymc_mhext.target import Layout, Slot, Target
+from pymc_mhext.target.identity import digest
 from pymc_mhext.target.layout import as_tensor, join
-from pymc_mhext.target.variables import is_integer
 
-_FLATTENING = (scalar.Clip, scalar.Maximum, scalar.Minimum)
-_ROUNDING = (scalar.RoundHalfToEven, scalar.RoundHalfAwayFromZero, scalar.Floor, scalar.Ceil)
+# Calls to a function that shows no noise. A NumPy coin would agree in all once in a million.
+_REPEATED_CALLS = 20
 _FOR_NUMPY = "For NumPy or SciPy code, write an object with sample and logpdf methods."
 _OTHER_WAYS = (
     "Write it as a distribution, or as an object with sample and logpdf methods. If a step and "
@@ -55,159 +73,175 @@ def independent(distribution: Variable, slots: Sequence[Slot], layout: Layout) -
             f"{label_of(slots)} depends on a variable that it moves. Use RandomWalkMH, with a "
             "function of the current value."
         )
-    distribution = _uncast(as_tensor(distribution))
-    if not _random(layout.substitute([distribution])):
+    distribution = uncast(as_tensor(distribution))
+    if not noise_in(layout.substitute([distribution])):
         raise TypeError(f"{label_of(slots)} is not random. Use one such as pm.Normal.dist(0, 1).")
-    [shape] = _shapes(layout.substitute([distribution]), layout)
+    [shape] = shapes_of(layout.substitute([distribution]), layout)
     if size := repeats(slots, shape):
         try:
-            noise = [distribution] if _is_random(distribution) else _random([distribution])
+            noise = [distribution] if is_noise(distribution) else noise_in([distribution])
             noise = [variable for variable in noise if variable not in layout.model.basic_RVs]
             resized = {v: change_dist_size(v, size, expand=True) for v in noise}
             distribution = vectorize_graph(distribution, resized)
         except NotImplementedError:
             raise wrong_shape(slots, shape) from None
-    require_matching_kind(slots, _is_whole(distribution))
-    return _compile(layout.substitute([distribution]), slots, layout, symmetric=False)
+    require_matching_kind(slots, is_whole(distribution))
+    link = partial(compile_graph, layout.state)
+    return _compile(layout.substitute([distribution]), slots, layout, link, symmetric=False)
 
 
 def walk(
-    function: Callable[..., Any], slots: Sequence[Slot], layout: Layout, symmetric: bool
+    function: Callable[..., Any],
+    slots: Sequence[Slot],
+    target: Target,
+    symmetric: bool,
+    mixed: bool,
 ) -> UserProposal:
-    """Wrap a function from the current values to a random expression for each, or one for all."""
-    current = [slot.read(layout.state) for slot in slots]
-    if not takes(function, len(current)):
+    """Wrap a function from the current values to a random expression for each, or one for all.
+
+    If it is ``mixed`` with other moves, it may draw nothing, as a reflection does.
+    """
+    layout = target.layout
+    if (request := read_request(function, len(slots), slots, layout)) is None:
         raise TypeError(
             f"{label_of(slots)} must take {len(slots)} argument(s): each variable's current value."
+            + f" {NAME_VARS}" * (len(slots) > 1)
         )
+    warn_of_misplaced_names(function, slots, layout)
+    inputs = _Inputs(request, slots, target)
+    current = [slot.read(layout.state) for slot in slots]
+    results = _trace(partial(function, *current, **inputs.keywords), slots)
+    candidates = layout.substitute([uncast(as_tensor(result)) for result in results])
+    groups = [slots] if len(results) == 1 else [[slot] for slot in slots]
+    for group, candidate, shape in zip(
+        groups, candidates, shapes_of(candidates, layout), strict=True
+    ):
+        if shape != shape_of(group):
+            raise wrong_shape(group, shape)
+        require_matching_kind(group, is_whole(candidate))
+    if not noise_in(candidates) and not (symmetric := symmetric or mixed):
+        raise ValueError(
+            f"{label_of(slots)} draws nothing at random. Return a PyMC distribution, as in "
+            "pm.Normal.dist(x, 1). A move that undoes itself, such as a reflection, belongs in a "
+            "weighted list with others."
+        )
+    proposal = _compile(candidates, slots, layout, inputs.link, symmetric)
+    proposal.step_size, proposal.uses_gradient = request.step_size, request.gradient
+    proposal.reads_others = request.gradient or bool(request.variables)
+    return proposal
+
+
+class _Inputs:
+    """Symbols for what a function asks for, and the routines that give them values."""
+
+    def __init__(self, request: Request, slots: Sequence[Slot], target: Target) -> None:
+        self._layout, span = target.layout, span_of(slots)
+        self._sources: list[tuple[Routine, int]] = []
+        self.keywords: dict[str, Any] = dict(request.variables)
+        length = self._layout.state.type.shape[0]
+        size = (span.stop - span.start) * request.gradient
+        self._extended = pt.dvector("extended", shape=(length + 1 + size,))
+        self._extends = request.gradient or request.step_size is not None
+        if request.step_size is not None:
+            self.keywords[STEP_SIZE] = self._extended[length].astype(pytensor.config.floatX)
+        if request.gradient:
+            self._sources = [(target.gradient(slots), size)]
+            places = (Slot(s.variable, length + 1 + s.start - span.start, s.shape) for s in slots)
+            parts = tuple(place.read(self._extended) for place in places)
+            self.keywords[GRADIENT] = parts if len(parts) > 1 else parts[0]
+
+    def link(
+        self,
+        y: Variable | None = None,
+        *,
+        returns: Sequence[Variable] = (),
+        writes: Variable | None = None,
+        at: int = 0,
+    ) -> Routine:
+        """Like ``compile_graph``, for an expression of the state and of these symbols."""
+        state = self._layout.state
+        if not self._extends:
+            return compile_graph(state, y, returns=returns, writes=writes, at=at)
+        within = {state: self._extended[: state.type.shape[0]]}
+        move = partial(graph_replace, replace=within, strict=False)
+        returns, writes = list(map(move, returns)), None if writes is None else move(writes)
+        callee = compile_graph(self._extended, y, returns=returns, writes=writes, at=at)
+        return supply(callee, self._layout, self._sources)
+
+
+def _trace(call: Callable[[], Any], slots: Sequence[Slot]) -> list[Variable]:
+    """The function's expressions. Any number that it drew with NumPy would be frozen into them."""
+    results = _call(call, slots)
+    for _ in range(1 if noise_in(results) else _REPEATED_CALLS):
+        if _constants(_call(call, slots)) != _constants(results):
+            raise _draws_outside_pymc(slots)
+    return results
+
+
+def _call(call: Callable[[], Any], slots: Sequence[Slot]) -> list[Variable]:
     with BlockModelAccess(error_msg_on_access="A proposal must use .dist, as in pm.Normal.dist."):
         try:
-            result = function(*current)
+            result = call()
         except Exception as error:
-            error.add_note(f"{label_of(slots)} is called once, with symbolic values. {_FOR_NUMPY}")
+            files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+            if any(
+                p in f.replace("\\", "/") for f in files for p in ("numpy/random", "scipy/stats")
+            ):
+                raise _draws_outside_pymc(slots) from error
+            error.add_note(f"{label_of(slots)} is called with symbolic values. {_FOR_NUMPY}")
             raise
     results = list(result) if isinstance(result, list | tuple) else [result]
-    groups = [slots] if len(results) == 1 else [[slot] for slot in slots]
-    if len(results) != len(groups) or not all(isinstance(r, Variable) for r in results):
+    if len(results) not in (1, len(slots)) or not all(isinstance(r, Variable) for r in results):
         raise TypeError(
             f"{label_of(slots)} must return one PyMC distribution or expression for each "
             f"variable, but returned {result!r}. {_FOR_NUMPY}"
         )
-    candidates = layout.substitute([_uncast(as_tensor(r)) for r in results])
-    for group, candidate, shape in zip(
-        groups, candidates, _shapes(candidates, layout), strict=True
-    ):
-        if shape != shape_of(group):
-            raise wrong_shape(group, shape)
-        require_matching_kind(group, _is_whole(candidate))
-    return _compile(candidates, slots, layout, symmetric)
+    return results
+
+
+def _constants(graphs: Sequence[Variable]) -> str:
+    return digest(v.data for v in graph_inputs(graphs) if isinstance(v, Constant))
+
+
+def _draws_outside_pymc(slots: Sequence[Slot]) -> TypeError:
+    return TypeError(
+        f"{label_of(slots)} draws with np.random, SciPy or the like. A function is compiled, not "
+        "run at each transition, so it must return a PyMC expression, as in "
+        f"x + pm.Normal.dist(0, 1). {_FOR_NUMPY}"
+    )
 
 
 def _compile(
-    candidates: list[Variable], slots: Sequence[Slot], layout: Layout, symmetric: bool
+    candidates: list[Variable],
+    slots: Sequence[Slot],
+    layout: Layout,
+    link: Callable[..., Routine],
+    symmetric: bool,
 ) -> UserProposal:
-    x, y = layout.state, layout.state.type("candidate")
-    start = span_of(slots).start
+    span, y = span_of(slots), layout.state.type("candidate")
+    pieces: list[Piece] = []
+    start = span.start
+    for candidate, shape in zip(candidates, shapes_of(candidates, layout), strict=True):
+        places = start + np.arange(np.prod(shape, dtype=int)).reshape(shape)
+        pieces += split(candidate, places, layout)
+        start += places.size
+    kept = np.zeros(layout.size, dtype=bool)
+    for piece in unchanged(pieces, layout):
+        kept[piece.places[piece.places >= 0]] = True
+        pieces = [other for other in pieces if other is not piece]
     logq = None
     try:
         if not symmetric:
-            _refuse_wrong_derivation(candidates, slots, layout)
-        logq = compile_graph(x, y, returns=[_derive(candidates, slots, layout, y)])
+            refuse_wrong_derivation(pieces, slots, layout)
+        logq = link(y, returns=[derive(pieces, layout, y)])
     except NotImplementedError as error:
         if not symmetric:
             raise ValueError(
                 f"{label_of(slots)} has no density that pm.logp can derive. {_OTHER_WAYS}"
             ) from error
-    draw = compile_graph(x, writes=join(candidates), at=start)
-    noise = _random(candidates)
-    custom = any(isinstance(variable.owner.op, CustomDistRV) for variable in noise)
-    plain = not custom and all(
-        c.owner and isinstance(c.owner.op, RandomVariable) for c in candidates
+    draw = link(writes=join(candidates), at=span.start)
+    custom = any(isinstance(variable.owner.op, CustomDistRV) for variable in noise_in(candidates))
+    plain = all(isinstance(piece.expression.owner_op, RandomVariable) for piece in pieces)
+    return UserProposal(
+        slots, draw, logq, plain and not custom, not custom, candidates, kept=kept[span]
     )
-    return UserProposal(slots, draw, logq, plain, normalised=not custom, graphs=candidates)
-
-
-def _derive(candidates: list[Variable], slots: Sequence[Slot], layout: Layout, y: Any) -> Variable:
-    stand_ins, values, start = [], [], span_of(slots).start
-    for candidate, shape in zip(candidates, _shapes(candidates, layout), strict=True):
-        slot = Slot(candidate, start, shape)
-        stand_ins.append(candidate.type())
-        values.append(slot.read(y))
-        start = slot.span.stop
-    if len(set(candidates)) < len(candidates):
-        raise NotImplementedError("Two variables are given the same random draw.")
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            logps = derive_logps(dict(zip(candidates, stand_ins, strict=True)))
-    except (RuntimeError, ValueError) as error:
-        raise NotImplementedError(str(error)) from error
-    total = pt.add(0.0, *(logp.sum() for logp in logps))
-    if _random([total]):
-        raise NotImplementedError("A random variable is left in the derived density.")
-    return graph_replace(total, dict(zip(stand_ins, values, strict=True)), strict=False)
-
-
-def _refuse_wrong_derivation(
-    candidates: list[Variable], slots: Sequence[Slot], layout: Layout
-) -> None:
-    """``pm.logp`` gives these a density that is not the density of their draws."""
-    noise = set(_random(candidates))
-    if not noise:
-        return
-    continuous = [candidate for candidate in candidates if not _is_whole(candidate)]
-    for variable in ancestors(continuous):
-        op = variable.owner.op if variable.owner else None
-        flattens = isinstance(_scalar_op(variable), _FLATTENING)
-        if isinstance(op, CensoredRV) or (flattens and noise.intersection(ancestors([variable]))):
-            raise ValueError(
-                f"{label_of(slots)} has a point mass, as clipping or censoring makes, so it has "
-                "no density. Leave it unclipped, since a candidate outside the support is simply "
-                "rejected, or use pm.Truncated.dist."
-            )
-    draws, elements = (
-        sum(int(np.prod(shape)) for shape in _shapes(list(group), layout))
-        for group in (noise, candidates)
-    )
-    if draws < elements:
-        raise ValueError(
-            f"{label_of(slots)} shares {draws} random number(s) among {elements} elements, so it "
-            "has no density. Give the noise the variable's shape, as in "
-            "pm.Normal.dist(0, 1, shape=x.shape)."
-        )
-
-
-def _random(graphs: Sequence[Variable]) -> list[Variable]:
-    return list(filter(_is_random, ancestors(graphs)))
-
-
-def _is_random(variable: Variable) -> bool:
-    op = variable.owner and variable.owner.op
-    return isinstance(op, RNGConsumerOp) and not isinstance(variable.type, RandomType)
-
-
-def _scalar_op(variable: Variable) -> Any:
-    return variable.owner and getattr(variable.owner.op, "scalar_op", None)
-
-
-def _is_whole(variable: Variable) -> bool:
-    """Whether it takes whole values only, as ``k + pt.round(noise)`` does despite its type."""
-    if is_integer(variable) or isinstance(_scalar_op(variable), _ROUNDING):
-        return True
-    adds = isinstance(_scalar_op(variable), scalar.Add | scalar.Sub)
-    return adds and all(map(_is_whole, variable.owner.inputs))
-
-
-def _uncast(variable: Variable) -> Variable:
-    """``pm.logp`` cannot see through a cast, which changes nothing in a whole number."""
-    if isinstance(_scalar_op(variable), scalar.Cast) and _is_whole(variable.owner.inputs[0]):
-        return variable.owner.inputs[0]
-    return variable
-
-
-def _shapes(variables: list[Variable], layout: Layout) -> list[tuple[int, ...]]:
-    if all(None not in variable.type.shape for variable in variables):
-        return [variable.type.shape for variable in variables]
-    shapes = [variable.shape for variable in variables]
-    function = pm.compile([layout.state], shapes, mode="FAST_COMPILE", on_unused_input="ignore")
-    [state] = layout.states_from_values(layout.default_values[None])
-    return [tuple(map(int, shape)) for shape in function(state)]

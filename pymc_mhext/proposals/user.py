@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from pytensor.graph.basic import Variable
 
-from pymc_mhext.arrays import Floats, Integers, Table
+from pymc_mhext.arrays import Flags, Floats, Integers, Table
 from pymc_mhext.kernel.move import Move
 from pymc_mhext.native.numerics import helper
 from pymc_mhext.native.packing import unpack
@@ -22,8 +22,11 @@ from pymc_mhext.native.routine import (
 )
 from pymc_mhext.stats import Kind
 from pymc_mhext.target import Layout, Slot
+from pymc_mhext.target.gradient import POSITIVE
 from pymc_mhext.target.identity import digest
 from pymc_mhext.target.variables import list_names
+
+NAME_VARS = "To move only some of them, list those in `vars`."
 
 
 @dataclass
@@ -40,6 +43,11 @@ class UserProposal:
     for_chain: Callable[[Rng, Integers], "UserProposal"] | None = None
     # Like `logq`, but zero density where the user's code fails, as `math.log` does out of range.
     forgiving_logq: Routine | None = None
+    kept: Flags | None = None  # The elements that it is known never to change.
+    step_size: float | None = None  # If it takes one: where tuning starts, and what `sample` uses.
+    uses_gradient: bool = False
+    reads_others: bool = False  # Whether it may depend on variables that it does not move.
+    author: object = None  # The user's own object, if it is one.
 
     @property
     def span(self) -> slice:
@@ -52,7 +60,7 @@ class UserProposal:
     def sample(self, states: Floats, rng: Rng) -> Floats:
         """A candidate for each row of ``states``."""
         candidates = states.copy()
-        self.draw.over_rows(states, candidates, rng)
+        self.draw.over_rows(states, candidates, rng, self.step_size or 1.0)
         return candidates
 
     def logpdf(self, candidates: Floats, states: Floats, rng: Rng, own: bool = False) -> Floats:
@@ -63,7 +71,7 @@ class UserProposal:
         density = self.logq if own else self.forgiving_logq or self.logq
         assert density is not None
         with np.errstate(all="ignore"):
-            logq = density.over_rows(states, candidates, rng)[:, 0]
+            logq = density.over_rows(states, candidates, rng, self.step_size or 1.0)[:, 0]
         return np.where(np.isnan(logq), -np.inf, logq)
 
 
@@ -97,6 +105,8 @@ def wrong_shape(slots: Sequence[Slot], shape: tuple[int, ...]) -> ValueError:
     return ValueError(
         f"{label_of(slots)} has shape {shape}, but must have shape {shape_of(slots)}. Several "
         "variables are flattened in the order of `vars`; a dict gives each its own proposal."
+        + f" {NAME_VARS}"
+        * (len(slots) > 1)
     )
 
 
@@ -135,9 +145,11 @@ def joint_move(proposals: Sequence[UserProposal], kind: Kind, symmetric: bool = 
     draws = [proposal.draw for proposal in proposals]
     densities = [] if symmetric else [p.logq for p in proposals if p.logq is not None]
     arrays = _Parts(addresses(draws), addresses(densities))
+    # The kernel proposes from, and asks the way back from, only states of positive density.
     if kind == Kind.WALK and densities:
-        return Move(Routine(_walk, arrays, proposals), kind, reverse=Routine(_logq, arrays))
-    return Move(Routine(_propose, arrays, proposals), kind)
+        forward, reverse = Routine(_walk, arrays, proposals), Routine(_logq, arrays)
+        return Move(forward, kind, reverse=reverse, index=POSITIVE)
+    return Move(Routine(_propose, arrays, proposals), kind, index=POSITIVE)
 
 
 class _Parts(NamedTuple):
@@ -148,25 +160,27 @@ class _Parts(NamedTuple):
 @routine
 def _propose(x: Floats, y: Floats, context: int, rng: Rng, index: int, step_size: float) -> Pair:
     draws, densities = unpack(context, _Parts)
-    _add_up(draws, x, y, rng)
-    return _add_up(densities, x, y, rng), _add_up(densities, y, x, rng)
+    _add_up(draws, x, y, rng, index, step_size)
+    return _add_up(densities, x, y, rng, index, step_size), _add_up(
+        densities, y, x, rng, index, step_size
+    )
 
 
 @routine
 def _walk(x: Floats, y: Floats, context: int, rng: Rng, index: int, step_size: float) -> Pair:
     draws, densities = unpack(context, _Parts)
-    _add_up(draws, x, y, rng)
-    return _add_up(densities, x, y, rng), np.nan
+    _add_up(draws, x, y, rng, index, step_size)
+    return _add_up(densities, x, y, rng, index, step_size), np.nan
 
 
 @routine
 def _logq(x: Floats, y: Floats, context: int, rng: Rng, index: int, step_size: float) -> Pair:
-    return _add_up(unpack(context, _Parts).densities, x, y, rng), 0.0
+    return _add_up(unpack(context, _Parts).densities, x, y, rng, index, step_size), 0.0
 
 
 @helper
-def _add_up(routines: Table, x: Floats, y: Floats, rng: Rng) -> float:
+def _add_up(routines: Table, x: Floats, y: Floats, rng: Rng, index: int, step_size: float) -> float:
     total = 0.0
     for i in range(len(routines)):
-        total += call(routines[i, 0], routines[i, 1], x, y, rng, 0, 0.0)[0]
+        total += call(routines[i, 0], routines[i, 1], x, y, rng, index, step_size)[0]
     return total

@@ -10,9 +10,10 @@ from pymc_mhext.chain import Chain
 from pymc_mhext.evaluation.cache import EvaluationCache
 from pymc_mhext.kernel.move import Move, MoveInfo
 from pymc_mhext.moves.mixture import independence_move
-from pymc_mhext.proposals.checks import check_proposals
+from pymc_mhext.proposals.checks import check_moves
 from pymc_mhext.proposals.dispatch import independence_proposals
 from pymc_mhext.proposals.user import UserProposal, fingerprint, joint_move
+from pymc_mhext.proposals.weighted import UserMove
 from pymc_mhext.stats import Kind
 from pymc_mhext.steps.arguments import choose_variables, read_count, read_space
 from pymc_mhext.steps.base import MetropolisHastings
@@ -116,7 +117,7 @@ class IndependentMH(MetropolisHastings):
             return self._repeat(chain, joint_move(own, Kind.INDEPENDENCE), tune)
 
         def check(cache: EvaluationCache | None) -> None:
-            check_proposals(proposals, target, walk=False)
+            check_moves([UserMove(proposals)], target, walk=False)
             check_support(proposals, target, cache)
 
         return SamplerSpec(

@@ -1,5 +1,6 @@
 """The random-walk sampler."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,9 +8,9 @@ import pymc as pm
 
 from pymc_mhext.chain import Chain
 from pymc_mhext.kernel.move import MoveInfo
-from pymc_mhext.proposals.checks import check_proposals, off_surface
-from pymc_mhext.proposals.dispatch import walk_proposals
-from pymc_mhext.proposals.user import fingerprint, joint_move
+from pymc_mhext.proposals.checks import check_moves, off_surface
+from pymc_mhext.proposals.user import fingerprint
+from pymc_mhext.proposals.weighted import compile_moves, settings_of
 from pymc_mhext.stats import Kind
 from pymc_mhext.steps.arguments import (
     choose_variables,
@@ -20,12 +21,14 @@ from pymc_mhext.steps.arguments import (
     read_space,
 )
 from pymc_mhext.steps.base import MetropolisHastings
+from pymc_mhext.steps.move_list import read_moves
 from pymc_mhext.steps.spec import SamplerSpec
 from pymc_mhext.steps.start import jitter_start
 from pymc_mhext.target import Space, Target
 from pymc_mhext.target.identity import digest
 from pymc_mhext.warmup.normal_walk import NormalSweep, sweep_infos, sweep_length
-from pymc_mhext.warmup.windows import Tuner, WarmupResult, Window
+from pymc_mhext.warmup.users_moves import tune_users_moves
+from pymc_mhext.warmup.windows import Tuner
 
 # Any narrower, and steps would round to zero so often that an integer silently stood still.
 _NARROWEST_INTEGER_STEP = 0.5
@@ -48,16 +51,23 @@ class RandomWalkMH(MetropolisHastings):
         are rounded.
     cov : matrix, optional
         The covariance of a normal walk, over the variables flattened in the order of ``vars``.
-    proposal : function, object or dict, optional
+    proposal : function, object, dict or list, optional
         A function from each variable's current value to a PyMC distribution or random expression
         for each, whose Hastings correction is derived. Or an object with ``sample(rng, current)``
-        and ``logpdf(candidate, current)``. Or a dict from variable to either.
-    symmetric : bool
+        and ``logpdf(candidate, current)``. Or a dict from variable to either. Or a list of
+        ``(weight, proposal)``, from which each transition picks one. A further parameter that is
+        named for a variable of the model gets its current value, and the keyword-only
+        ``gradient`` and ``step_size`` are supplied too.
+    symmetric : bool, or one for each move of a list
         Declares that a step and its reverse are equally likely, so ``proposal`` needs no density.
+    target_accept : float, or one for each move of a list, optional
+        The acceptance that a proposal's ``step_size`` is tuned to. By default 0.574 with a
+        gradient, and otherwise 0.44 in one dimension, falling to 0.234 in many.
     space : {"natural", "unconstrained"}
         Whether the walk is on the variables' own scale, or on PyMC's transformed one.
     adapt : bool, optional
-        Whether to tune a normal walk. By default, only when its size is not given.
+        Whether to tune a normal walk, or a proposal's ``step_size``. By default, unless ``scale``
+        or ``cov`` is given.
     steps_per_draw : int
         Transitions for each stored draw, or sweeps where a normal walk has integers.
     record : bool, default False
@@ -95,25 +105,35 @@ class RandomWalkMH(MetropolisHastings):
         scale: Any = None,
         cov: Any = None,
         proposal: Any = None,
-        symmetric: bool = False,
+        symmetric: bool | Sequence[bool] = False,
+        target_accept: float | Sequence[float | None] | None = None,
         space: Space = "natural",
         adapt: bool | None = None,
         steps_per_draw: int = 1,
         model: pm.Model | None = None,
         **options: Any,
     ) -> None:
-        symmetric = read_flag("symmetric", symmetric)
         adapt = None if adapt is None else read_flag("adapt", adapt)
         choices = {"scale": scale, "cov": cov, "proposal": proposal}
         given = [name for name, value in choices.items() if value is not None]
         if len(given) > 1:
             raise ValueError(f"Give one of scale, cov and proposal, not {' and '.join(given)}.")
-        if adapt and proposal is not None:
-            raise ValueError("adapt=True tunes a normal walk. Remove it, or remove proposal.")
+        if target_accept is not None and (proposal is None or adapt is False):
+            raise ValueError(
+                "target_accept is what a proposal's step_size is tuned to, "
+                + ("and adapt=False turns that off." if proposal is not None else "")
+                + ("but no proposal is given. A normal walk chooses its own." * (proposal is None))
+            )
         model, space = pm.modelcontext(model), read_space(space)
         self._given = given[0] if given else None
-        variables, self._setting = choose_variables(model, vars, choices.get(self._given or ""))
-        self._symmetric, self._adapt = symmetric, not given if adapt is None else adapt
+        self._setting: Any
+        if proposal is None:
+            read_flag("symmetric", symmetric)
+            variables, self._setting = choose_variables(model, vars, choices.get(self._given or ""))
+            self._adapt: bool | None = not given if adapt is None else adapt
+        else:
+            variables, self._setting = read_moves(model, vars, proposal, symmetric, target_accept)
+            self._adapt = adapt
         self._count = read_count("steps_per_draw", steps_per_draw)
         super().__init__(
             model, variables, space if given else "unconstrained", self._count, **options
@@ -123,24 +143,21 @@ class RandomWalkMH(MetropolisHastings):
         return self._users_walk(target) if self._given == "proposal" else self._normal_walk(target)
 
     def _users_walk(self, target: Target) -> SamplerSpec:
-        proposals = walk_proposals(self._setting, target.layout, self._symmetric)
+        walks = compile_moves(self._setting, target, self._adapt)
+        proposals = [proposal for walk in walks for proposal in walk.proposals]
 
         def tuner(chain: Chain, tune: int, disperse: bool, warmed: Any) -> Tuner:
             if disperse:
                 jitter_start(chain)
-            chain.set_moves([joint_move(proposals, Kind.WALK, self._symmetric)])
-            yield Window(tune, self._count)
-            return WarmupResult(self._count)
+            return tune_users_moves(chain, walks, tune, self._count)
 
         return SamplerSpec(
             target,
-            [MoveInfo(Kind.WALK, target.layout.size)],
+            [MoveInfo(Kind.WALK, walk.dimension) for walk in walks],
             tuner,
-            check=lambda _: check_proposals(
-                proposals, target, walk=True, symmetric=self._symmetric
-            ),
+            check=lambda _: check_moves(walks, target, walk=True),
             graphs=[graph for proposal in proposals for graph in proposal.graphs],
-            settings={"symmetric": str(bool(self._symmetric))},
+            settings=settings_of(walks),
             fingerprints=fingerprint(proposals, target.layout) if self._checkpoint_path else {},
         )
 

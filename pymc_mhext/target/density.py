@@ -1,5 +1,6 @@
 """The model's log density, compiled in stages so that nothing runs where it must not."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -21,8 +22,9 @@ from pymc_mhext.native.graphs import compile_graph
 from pymc_mhext.native.indices import Stray, confine, require_in_range
 from pymc_mhext.native.python_ops import python_ops
 from pymc_mhext.native.routine import Routine, addresses
+from pymc_mhext.target.gradient import compile_gradient
 from pymc_mhext.target.identity import density_sources, mutable_data
-from pymc_mhext.target.layout import Layout, as_tensor
+from pymc_mhext.target.layout import Layout, Slot, as_tensor
 from pymc_mhext.target.likelihood import Likelihood, run_stages
 from pymc_mhext.target.point_masses import require_no_point_masses
 from pymc_mhext.target.variables import is_integer
@@ -73,6 +75,16 @@ class Target:
         # A CustomDist's logp or a transform may hold data that the model's own graph does not.
         graphs = [term.logp for terms in self._plan for term in terms]
         self.data = mutable_data([*density_sources(layout.model), *graphs, log_jacobian])
+        self._log_jacobian = log_jacobian
+        self._gradients: dict[tuple[Slot, ...], Routine] = {}
+
+    def gradient(self, slots: Sequence[Slot]) -> Routine:
+        """Writes the gradient of the log density in the state's own space, for these variables."""
+        if tuple(slots) not in self._gradients:
+            terms = [(term.name, term.logp) for terms in self._plan for term in terms]
+            terms.append(("the transforms", self._log_jacobian))
+            self._gradients[tuple(slots)] = compile_gradient(terms, self.stages, slots, self.layout)
+        return self._gradients[tuple(slots)]
 
     def log_prior(self, states: Floats) -> Floats:
         """The log density of each row in the state's own space, without the likelihood."""

@@ -1,6 +1,7 @@
 """The schedule of every step's warm-up: expanding windows, as in Stan, within a budget."""
 
 from collections.abc import Callable, Generator, Sequence
+from statistics import geometric_mean
 
 import numpy as np
 
@@ -16,6 +17,7 @@ _STATES, _STATES_AN_ELEMENT = 1500, 20  # Enough for a covariance. More would on
 _STATE_NUMBERS = 2**21  # and on a large model fill the memory.
 _DRAWS_SHARE, _FEWEST_DRAWS = 0.25, 20  # Of a window, where its draws may be of any length.
 _TRUSTED_CHANGES = 20.0  # A new window forgets more than these, so its step sizes can move again.
+_AVERAGED, _AVERAGED_SHARE = 12, 0.6  # So many step sizes halve the noise of the last one.
 _HANDOVER_CALLS = 3  # Beside other steps, each change of window evaluates the state again.
 
 type Windows[Result] = Generator[Window, None, Result]
@@ -81,11 +83,24 @@ class Schedule:
             adapter.update(window)
         return window
 
-    def finish(self, adapters: Sequence[Adapter], steps: int) -> Windows[None]:
-        """Spend the draws that are left on step sizes alone, and then freeze the moves."""
-        yield from self._run(adapters, Window(self._affordable(self._draws, steps), steps))
+    def finish(
+        self, adapters: Sequence[Adapter], steps: int, average: bool = False
+    ) -> Windows[None]:
+        """Spend the draws that are left on step sizes alone, and then freeze the moves.
+
+        To ``average`` is to freeze each at its mean over the later draws (Polyak and Juditsky).
+        """
+        draws, moves = self._affordable(self._draws, steps), _moves_of(adapters)
+        apart, sizes = int(average * _AVERAGED_SHARE * draws / _AVERAGED), []
+        yield from self._run(adapters, Window(draws - _AVERAGED * apart, steps))
+        for _ in range(_AVERAGED if apart else 0):
+            self._draws -= apart
+            yield Window(apart, steps)
+            self._chain.update_moves()
+            sizes.append([move.step_size for move in moves])
+        for move, seen in zip(moves, zip(*sizes, strict=True), strict=False):
+            move.step_size = geometric_mean(seen) if move.target_accept else move.step_size
         yield Window(self._draws, 0)
-        moves = _moves_of(adapters)
         for move in moves:
             move.target_accept = 0.0
         self._chain.set_moves(moves, probs=self._selection.probs(moves))
