@@ -1,7 +1,8 @@
 """One chain: the kernel's buffers, and the means to drive it from Python."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from pymc_mhext.kernel.loop import Loop, Parts
 from pymc_mhext.kernel.move import Move, MoveInfo
 from pymc_mhext.kernel.state import AT_RANDOM, COLUMNS, MOVE, Buffers, Counter, Kernel, State
 from pymc_mhext.kernel.transition import log_densities
-from pymc_mhext.native.routine import addresses
+from pymc_mhext.native.routine import Routine, addresses
 from pymc_mhext.stats import Kind, Tally, Weight
 from pymc_mhext.target import Target
 
@@ -69,6 +70,7 @@ class Chain:
         self.set_moves([])
         self._prefetcher: Prefetcher | None = None
         self._pace = 1  # Transitions that fit in the response time.
+        self._paid: list[tuple[Floats, Floats]] | None = None
         self.noisy = False
 
     @property
@@ -99,7 +101,32 @@ class Chain:
             self.counters[Counter.CALLS] += np.count_nonzero(out[rows, 2] > self._first_costly)
             done += len(out[rows])
             self._keep_pace(len(out[rows]), began)
+        if self._paid is not None:
+            self._paid.append((states[:, : self.layout.size], out[:, :2].sum(axis=1)))
         return out[:, :2]
+
+    @contextmanager
+    def remembering(self) -> Iterator[list[tuple[Floats, Floats]]]:
+        """Meanwhile, list the points and log densities of each call of ``evaluate``."""
+        self._paid = []
+        try:
+            yield self._paid
+        finally:
+            self._paid = None
+
+    def stand_in(self) -> "Chain":
+        """A chain at this one's state, whose calls are its own. ``set_density`` makes it cheap."""
+        seed = np.random.SeedSequence(self.rng.integers(2**63))
+        chain = Chain(self.target, self.tallies, seed)
+        chain.set_position(self.given)
+        return chain
+
+    def set_density(self, density: Routine, point: Floats) -> None:
+        """Sample from another density of the state, beginning at this point."""
+        self._stand_in_density = density  # It must outlive the use of its address.
+        self._stages, self._first_costly = addresses([density]), 0
+        self.set_moves([])
+        self.set_state(point, self.evaluate(point[None])[0])
 
     def logps(self, points: Floats) -> Floats:
         """The log density of each row in the state's own space, or -inf where it is not finite."""

@@ -99,6 +99,7 @@ class Warmup(IntEnum):
     UNSETTLED = 0  # The flags below.
     MODES = 1  # How many the search found. Zero if there was no search.
     MISSED_SHARE = 2  # The share of the prior's starts that could lead to a mode it missed, or NaN.
+    CONSTANT_ERROR = 3  # The standard error of a screened proposal's log constant, or else zero.
 
 
 class Unsettled(IntFlag):

@@ -78,3 +78,15 @@ def shrinkage_cholesky(covariance: Floats, size: float) -> Floats:
     noise = (((1 - correlation**2) ** 2).sum() - count) / size
     kept = np.clip(1 - noise / (signal + 1e-300), 0.0, 1 - 1 / (size + 2) ** 2)
     return scales[:, None] * np.linalg.cholesky(kept * correlation + np.eye(count))
+
+
+def independence_loss(log_targets: Floats, log_proposals: Floats) -> float:
+    """The autocorrelation time of an independence chain, less one.
+
+    The arguments are log weights, which make one sample stand for the target or for the proposal.
+    """
+    p, q = (np.exp(w - np.logaddexp.reduce(w)) for w in (log_targets, log_proposals))
+    if not (alive := p > 0).any():
+        return 2 / _LOCAL_ESCAPE
+    leaving = np.fmin(q, np.outer(q[alive] / p[alive], p)).sum(axis=1)
+    return float(2 * p[alive] @ (1 / (leaving + _LOCAL_ESCAPE) - 1 / (1 + _LOCAL_ESCAPE)))

@@ -11,7 +11,7 @@ from pymc_mhext import stats
 from pymc_mhext.arrays import Floats
 from pymc_mhext.diagnostics.convergence import largest_r_hat
 from pymc_mhext.diagnostics.runs import StepLog, find_group, find_steps, read_posterior
-from pymc_mhext.stats import Evidence, Tally, Weight
+from pymc_mhext.stats import Evidence, Tally, Warmup, Weight
 from pymc_mhext.weights import pareto_shape, tail_length, tails_too_light
 
 _FEWEST_EFFECTIVE = 100
@@ -112,7 +112,11 @@ def log_evidence(idata: xr.DataTree) -> LogEvidence:
             )
     if any(step.read(stats.MOVES)[..., Tally.NAN].any() for step in steps):
         warnings.warn("The density was NaN in places, which count as zero in Z.", stacklevel=2)
-    return average.evidence
+    estimate, error = average.evidence
+    warmups = [step.read(stats.WARMUP)[:, -1] for step in steps if stats.WARMUP in step.keys]
+    # The chains share one proposal, so more draws do not shrink the error of its constant.
+    shared = max((warmup[:, Warmup.CONSTANT_ERROR].max() for warmup in warmups), default=0.0)
+    return LogEvidence(estimate, float(np.hypot(error, shared)))
 
 
 def _usable_steps(steps: list[StepLog]) -> list[StepLog]:

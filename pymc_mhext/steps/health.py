@@ -108,7 +108,8 @@ class Health:
 
     def _note_warmup(self, result: WarmupResult) -> None:
         if self._learns:
-            row = np.array([result.unsettled, result.modes, result.missed_share], np.float32)
+            found = result.unsettled, result.modes, result.missed_share, result.constant_error
+            row = np.array(found, np.float32)
             self.statistics[stat_name(self._name, stats.WARMUP)] = row
 
     def _still(self, moved: np.ndarray) -> dict[str, Slot]:

@@ -12,7 +12,7 @@ from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.random.type import RandomType
 
 from pymc_mhext.arrays import Floats, Integers, Table
-from pymc_mhext.kernel.transition import log_densities
+from pymc_mhext.kernel.transition import log_densities, log_density
 from pymc_mhext.native.graphs import compile_graph
 from pymc_mhext.native.packing import unpack
 from pymc_mhext.native.python_ops import are_thread_safe, python_ops
@@ -96,3 +96,13 @@ def _sum(x: Floats, y: Floats, context: int, rng: Rng, index: int, step_size: fl
         if not total > -np.inf:
             break
     return total, 0.0
+
+
+def as_one_stage(stages: Table) -> Routine:
+    """A routine for the log density and the log Jacobian of these stages together."""
+    return Routine(_all_stages, _Summands(stages))
+
+
+@routine
+def _all_stages(x: Floats, y: Floats, context: int, rng: Rng, index: int, step_size: float) -> Pair:
+    return log_density(unpack(context, _Summands).stages, x, rng)[:2]

@@ -23,6 +23,7 @@ from pymc_mhext.warmup.scaling import Scaling
 from pymc_mhext.warmup.schedule import Schedule, Windows
 from pymc_mhext.warmup.search import NOTHING_FOUND, ModeSearch, settle_counts
 from pymc_mhext.warmup.single_site import SingleSite
+from pymc_mhext.warmup.surrogate import Screened, SurrogateRounds, suits_surrogate
 from pymc_mhext.warmup.windows import Tuner, WarmupResult, Window, run_tuner
 
 # Each of these adds its moves to those of the fit and of single elements.
@@ -113,6 +114,7 @@ class AdaptiveWarmup:
         self._adapters: list[Adapter] = [self._singles]
         self._found = NOTHING_FOUND
         self._last: WindowSummary | None = None
+        self._screened: Screened | None = None
         self._spreads: list[Floats] = []
         self._lengths: list[int] = []
         self._times: list[float] = []  # The longest autocorrelation time in each window.
@@ -124,6 +126,8 @@ class AdaptiveWarmup:
         starts = chain.current[None, : chain.layout.size].copy()
         if self._last is not None:
             starts = self._last.states[len(self._last.states) // 2 :]
+        elif self._screened is not None:
+            starts = self._screened.starts
         # If the moves should fail to cross between modes, only chains that begin apart can show it.
         modes = self._found.modes
         summits = [
@@ -136,11 +140,21 @@ class AdaptiveWarmup:
     def learn(self, earlier: Mixture | None = None) -> Tuner:
         """The same, in windows that add up to the tuning draws."""
         chain, schedule, fitted = self._chain, self._schedule, fitted_elements(self._chain.layout)
-        first_fit = earlier if earlier or not self._tune else (yield from self._explore())
+        screens = self._tune > 0 and suits_surrogate(chain)
+        with chain.remembering() if screens else nullcontext([]) as paid:
+            first_fit = earlier if earlier or not self._tune else (yield from self._explore())
         spare_calls = schedule.spare_calls if self._tune else lambda: 0
         found = self._found
         noise = found.modes[0].noise if found.modes else float(chain.noisy)
         survey = Survey(fitted, first_fit, found, noise, spare_calls)
+        if screens:
+            chain.progress.update(phase="fitting a surrogate")
+            rounds = SurrogateRounds(chain, survey, paid)
+            if kernel := rounds.run():
+                self._screened, self._times, self.proposal = kernel, [kernel.time], rounds.proposal
+                chain.set_moves(kernel.moves, probs=kernel.probs)
+                return self._result(self._steps or self._choose_steps(), Unsettled(0))
+            survey = replace(survey, first_fit=rounds.fit or first_fit)
         self._adapters = [self.proposal, self._singles, *(kind(chain) for kind in FURTHER_ADAPTERS)]
         for adapter in self._adapters:
             adapter.init(survey)
@@ -152,8 +166,12 @@ class AdaptiveWarmup:
         unsettled = self._unsettled(done) if self._tune else Unsettled.UNTUNED * (not earlier)
         steps = self._steps or self._choose_steps()
         yield from schedule.finish(self._adapters, steps)
-        flags = found.unsettled | unsettled
-        return WarmupResult(steps, self._describe(), flags, len(found.modes), found.missed_share)
+        return self._result(steps, Unsettled(unsettled))
+
+    def _result(self, steps: int, unsettled: Unsettled) -> WarmupResult:
+        found, error = self._found, self._screened.constant_error if self._screened else 0.0
+        flags, modes = found.unsettled | unsettled, len(found.modes)
+        return WarmupResult(steps, self._describe(), flags, modes, found.missed_share, error)
 
     def _explore(self) -> Windows[Mixture | None]:
         """The first fit, from the modes if they can be found."""
@@ -231,4 +249,4 @@ class AdaptiveWarmup:
         words = ", ".join(f"{shares[kind]:.0%} {kind.name.lower()}" for kind in kinds) + " moves"
         if (fit := self.proposal.fit) is not None:
             words += f", from a mixture of {len(fit.weights)} Student-t component(s)"
-        return words
+        return words + ", screened by a surrogate" * bool(self._screened)

@@ -76,6 +76,7 @@ class WarmupResult(NamedTuple):
     unsettled: Unsettled = Unsettled(0)  # This and the rest reach `report`: see `stats.Warmup`.
     modes: int = 0
     missed_share: float = np.nan
+    constant_error: float = 0.0
     notes: str = ""  # Further sentences for the log.
 
 
