@@ -130,9 +130,9 @@ class Canvas:
         self, panel: Any, edges: np.ndarray, heights: np.ndarray, colour: str, alpha: float
     ) -> None:
         """A histogram on its side."""
-        for low, high, height in zip(edges[:-1], edges[1:], heights, strict=True):
-            ends = np.full(2, low), np.full(2, high)
-            self.draw.fill_between_y(np.array([0, height]), *ends, panel, color=colour, alpha=alpha)
+        x, y = np.r_[0, heights.repeat(2), 0], edges.repeat(2)
+        # One polygon: its outline, closed by a path along the lowest edge that encloses nothing.
+        self.draw.fill_between_y(x, np.full_like(y, y[0]), y, panel, color=colour, alpha=alpha)
 
     def region(
         self,

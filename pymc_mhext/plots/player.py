@@ -50,11 +50,12 @@ class Player(FuncAnimation):
         self._rows = [
             _Row(canvas, *pair, limits) for pair in zip(canvas.panels, scenes, strict=True)
         ]
-        figure = canvas.panels[0, 0].figure
+        self._figure = figure = canvas.panels[0, 0].figure
         self._show(1)
         # Lay the figure out once, so that the axes hold still as the title changes.
         figure.draw_without_rendering()
-        figure.set_layout_engine("none")
+        with plt.rc_context({"figure.autolayout": False, "figure.constrained_layout.use": False}):
+            figure.set_layout_engine(None)  # Even the engine "none" costs a draw for each frame.
         frames = 2 * min(len(scene.table) for scene in scenes)
         super().__init__(figure, self._show, frames=frames, interval=1000 / fps)
         if plt.get_backend().endswith("inline"):
@@ -64,6 +65,10 @@ class Player(FuncAnimation):
         if writer is None and Path(filename).suffix.lower() == ".gif":
             writer = "pillow"
         super().save(filename, writer, *args, **kwargs)
+
+    def _post_draw(self, *args: Any) -> None:
+        if not self._figure.canvas.is_saving():  # Saving a frame draws it anyway.
+            super()._post_draw(*args)  # type: ignore[misc]
 
     def _repr_html_(self) -> str:
         # Matplotlib fetches its buttons' icons from the web, and without it they are blank.

@@ -62,7 +62,7 @@ class Scene:
         """The density of the draws."""
         return Grid.of_draws(self.draws)
 
-    @property
+    @cached_property
     def decided(self) -> Flags:
         return decided_by_correction(self.table).to_numpy() & self._visible
 
