@@ -148,7 +148,7 @@ def _nans(step: StepSummary) -> Iterator[Finding]:
 def _warmup(step: StepSummary) -> Iterator[Finding]:
     for flag in step.unsettled:
         yield Finding(_UNSETTLED[flag].format(step.name))
-    if step.modes and np.isfinite(step.missed_share):
+    if step.modes and step.missed_share < 1:
         yield Finding(
             f"The search of step {step.name} found {step.modes:,} mode{'s' * (step.modes > 1)}. It "
             f"could have missed one whose basin holds under {_rough(100 * step.missed_share)}% of "
