@@ -226,6 +226,7 @@ class Chain:
         block.tallies[..., [Tally.PROPOSED, Tally.ACCEPTED, Tally.NAN]] = 0
         block.weights[:] = 0
         block.weights[:, [Weight.LOG_SUM, Weight.LOG_LARGEST]] = -np.inf
+        block.weights[:, Weight.LOG_OF_STATE] = np.nan
         return block
 
     def advance(self, transitions: int, promised: int = 0) -> bool:

@@ -83,6 +83,7 @@ class Weight(IntEnum):
     LOG_LARGEST = 2
     LOGQ_OF_LARGEST = 3  # In the space where the proposal is drawn.
     EVIDENCE = 4
+    LOG_OF_STATE = 5  # The state's own weight when the last was drawn. Older runs lack it.
 
 
 class Stillness(IntEnum):

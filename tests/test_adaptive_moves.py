@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import models
 import numpy as np
-import pymc as pm
 import pytest
 from battery import (
     assert_invariant,
@@ -31,10 +30,7 @@ from pymc_mhext.approximation.score_matching import match_scores
 from pymc_mhext.approximation.transport import TriangularMap
 from pymc_mhext.moves.discrete import weighted_redraw
 from pymc_mhext.moves.mixture import crank_nicolson, independence_move
-from pymc_mhext.moves.scaling import rescaling
 from pymc_mhext.stats import Column
-from pymc_mhext.target import Layout, Target
-from pymc_mhext.target.hierarchy import find_groups
 
 BOTH, CONTINUOUS = np.arange(2), np.zeros(2, dtype=bool)
 # The second element is shifted by a square of the first, and scaled by its exponential.
@@ -86,18 +82,6 @@ def test_rounded_mixture_moves_keep_a_count(guided):
 def test_a_weighted_redraw_keeps_a_count():
     move = weighted_redraw(0, np.array([1.0, 2, 4, 5, 8]), np.array([1.0, 5, 1, 9]))  # Never zero.
     assert_invariant(drive_moves(models.target(count), [move]), starts(count))
-
-
-def test_rescaling_keeps_a_hierarchy():
-    rng = np.random.default_rng(0)
-    mu, tau = rng.normal(size=(4000, 1)), abs(rng.normal(size=(4000, 1)))
-    with pm.Model() as model:
-        pm.Normal("theta", pm.Normal("mu"), pm.HalfNormal("tau"), shape=3)
-    points = exact_points(model, {"mu": mu, "tau": tau, "theta": rng.normal(mu, tau, (4000, 3))})
-    target = Target(Layout(model, model.free_RVs, "unconstrained"))
-    [group] = find_groups(target.layout)
-    drive = drive_moves(target, [rescaling(group)])
-    assert_invariant(drive, points, moving=["tau_log__", "theta"])
 
 
 def test_the_logged_proposal_density_is_the_mixtures():

@@ -39,7 +39,6 @@ class BatchedBFGS:
         self._first_basis, self._restarts = basis, np.zeros(len(points))
         self.log_volumes = np.zeros(len(points))  # Of each basis, relative to the first one.
         self._noisy, self.noise = noisy, np.zeros(len(points))  # The standard deviation of `logps`.
-        self.arrived = np.full(len(points), not len(basis))
         # The last step and the gradients before it, in each climber's own basis.
         self._steps, self._gradients = np.zeros((2, *self.bases.shape[:2]))
 
@@ -52,7 +51,7 @@ class BatchedBFGS:
         promise = (gradients**2).sum(axis=1)
         # A narrow ridge promises little until a step or two have revealed its direction.
         summit = _SUMMIT + self.noise[who] * gradients.shape[1] / 4
-        arrived = self.arrived[who] = (promise + (self._steps[who] ** 2).sum(axis=1)) / 2 < summit
+        arrived = (promise + (self._steps[who] ** 2).sum(axis=1)) / 2 < summit
         lengths = np.zeros(len(who))
         lengths[~arrived] = self._search_line(who[~arrived], gradients[~arrived])
         self._steps[who], self._gradients[who] = lengths[:, None] * gradients, gradients
@@ -94,6 +93,11 @@ class BatchedBFGS:
         self.log_volumes[climber] += np.log(stretch).sum()
         self._steps[climber] = 0
         return bool(stretch.max(initial=0) < 3)
+
+    def falls(self, climber: int, distance: float) -> Floats:
+        """Along each of a climber's directions, the lesser fall on its two sides."""
+        who = np.full(len(self.bases[climber]), climber)
+        return -self._rises(who, self.points[climber], distance * self.bases[climber]).max(axis=0)
 
     def _rises(self, who: Integers, points: Floats, offsets: Floats) -> Floats:
         both = self._density(np.concatenate([points + offsets, points - offsets]))

@@ -9,6 +9,7 @@ from scipy.linalg.lapack import dpotrf, dtrtrs
 from pymc_mhext.approximation.transport import TriangularMap, yeo_johnson
 from pymc_mhext.arrays import Floats
 
+_BULK = (0.16, 0.5, 0.84)  # Quantiles, since a heavy tail has no moments.
 _POWERS = np.array([0.05, 0.25, 0.4, 0.55, 0.7, 0.85, 1.0, 1.15, 1.3])
 _PLAIN = 6  # Where the power is one.
 _MOST_BENT = 24
@@ -21,8 +22,8 @@ type Term = tuple[int, int, int]
 
 def fit_transport(points: Floats, weights: Floats, size: float) -> TriangularMap:
     """Each part of the map is used only where it stands out from sampling noise."""
-    centres = weights @ points
-    scales = np.sqrt(np.pi / 2) * weights @ abs(points - centres) + 1e-300
+    low, centres, high = np.quantile(points, _BULK, axis=0, weights=weights, method="inverted_cdf")
+    scales = np.where(high > low, (high - low) / 2, weights @ abs(points - centres) + 1e-300)
     transport = TriangularMap.standardising(centres, scales)
     images = standard = (points - centres) / scales
     count = len(centres)

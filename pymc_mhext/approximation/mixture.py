@@ -1,6 +1,7 @@
 """A mixture of Student-t distributions."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -70,14 +71,16 @@ class Mixture:
 
     def under(self, transport: TriangularMap) -> "Mixture":
         """About the same distribution, under another map."""
-        count, size = self.means.shape
-        nudges = np.concatenate([np.zeros((count, 1, size)), _NUDGE * self.chols.mT], axis=1)
-        points = self.transport.apply(
-            (self.means[:, None] + nudges).reshape(-1, size), inverse=True
-        )[0]
-        images = transport.apply(points)[0].reshape(count, -1, size)
-        chols = np.array([cholesky_from_qr((rows[1:] - rows[0]) / _NUDGE) for rows in images])
-        return Mixture(self.weights, images[:, 0], chols, self.dofs, transport)
+        return replace(self.pushed(lambda points: transport.apply(points)[0]), transport=transport)
+
+    def pushed(self, function: Callable[[Floats], Floats]) -> "Mixture":
+        """About the distribution of a function of its draws, with no map."""
+        count, dim = self.means.shape
+        nudges = np.concatenate([np.zeros((count, 1, dim)), _NUDGE * self.chols.mT], axis=1)
+        images = (self.means[:, None] + nudges).reshape(-1, dim)
+        values = function(self.transport.apply(images, inverse=True)[0]).reshape(count, -1, dim)
+        chols = np.array([cholesky_from_qr((rows[1:] - rows[0]) / _NUDGE) for rows in values])
+        return Mixture(self.weights, values[:, 0], chols, self.dofs, TriangularMap.identity(dim))
 
     def whiten(self, images: Floats) -> Floats:
         """Mapped points as each component sees them, with a block of rows for each."""

@@ -18,8 +18,10 @@ _DOFS = np.array([3.0, 4.5, 7.0, 12.0, 25.0])
 _ITERATIONS = 6
 _SPLITS = 2
 _MOST_POINTS = 1500
-_MOST_COMPONENTS = 12
+_MOST_COMPONENTS = 64
 _WORTH_A_COMPONENT = 0.012  # In mean log density. Each component slows every transition.
+_FOR_A_COVARIANCE = 3  # Effective draws for each element.
+_HALVES_APART = 0.7  # In standard deviations. With half the variance each, the whole keeps its own.
 _DEFENCE = 0.09
 _CAUTION = 0.4
 _LARGEST_SHORTFALL = 4.0
@@ -47,15 +49,16 @@ class Sample:
         return cls(points, np.full(len(points), 1 / len(points)), size)
 
     @classmethod
-    def of_candidates(cls, points: Floats, log_weights: Floats, proposal: Mixture) -> "Sample":
+    def of_candidates(cls, points: Floats, log_weights: Floats, logqs: Floats) -> "Sample":
         """Importance weights, truncated so that no single candidate decides the fit."""
-        points, log_weights = points[log_weights > -np.inf], log_weights[log_weights > -np.inf]
+        possible = log_weights > -np.inf
+        points, log_weights, logqs = points[possible], log_weights[possible], logqs[possible]
         if not len(points):
             return cls(points, log_weights, 0.0)
         weights = np.exp(log_weights - log_weights.max())
         weights = np.minimum(weights, weights.mean() * np.sqrt(len(weights)))
         weights /= weights.sum()
-        return cls(points, weights, 1 / (weights @ weights), log_weights + proposal.logpdf(points))
+        return cls(points, weights, 1 / (weights @ weights), log_weights + logqs)
 
 
 def pool(samples: list[Sample], rng: np.random.Generator) -> Sample:
@@ -85,11 +88,18 @@ def single_component(mean: Floats, chol: Floats, dof: float = 25.0) -> Mixture:
     )
 
 
+def by_moments(sample: Sample) -> Mixture:
+    """One component with the sample's mean and covariance, as far as it shows them."""
+    mean = sample.weights @ sample.points
+    deviations = np.sqrt(sample.weights)[:, None] * (sample.points - mean)
+    if sample.ess < _FOR_A_COVARIANCE * len(mean):
+        return single_component(mean, np.diag(np.linalg.norm(deviations, axis=0)))
+    return single_component(mean, cholesky_from_qr(deviations))
+
+
 def fit_draws(sample: Sample) -> Mixture:
     """A mixture for a sample, from nothing, with as many components as help."""
-    mean = sample.weights @ sample.points
-    spread = np.sqrt(sample.weights @ (sample.points - mean) ** 2)
-    mixture, count = single_component(mean, np.diag(spread)), 0
+    mixture, count = by_moments(sample), 0
     while len(mixture.weights) > count:
         with one_thread():
             count, mixture = len(mixture.weights), refit(mixture, sample)[0]
@@ -114,15 +124,16 @@ def refit(mixture: Mixture, sample: Sample, transport: bool = True) -> tuple[Mix
     sample = replace(sample, points=images, logps=logps)
     mixture, score = _maximise(mixture, sample)
     # Akaike's penalty, for one component's parameters.
-    cost = max((size * (size + 3) / 2 + 2) / sample.ess, _WORTH_A_COMPONENT)
-    for _ in range(_SPLITS if cost < 1 else 0):
-        if len(mixture.weights) >= _MOST_COMPONENTS:
+    penalty = (size * (size + 3) / 2 + 2) / sample.ess
+    for _ in range(_SPLITS if penalty < 1 else 0):
+        count = len(mixture.weights)
+        if (added := min(max(1, count // 3), _MOST_COMPONENTS - count)) < 1:
             break
-        larger, larger_score = _maximise(_split(mixture, sample), sample)
-        if not larger_score > score + cost:
+        larger, larger_score = _maximise(_split(mixture, sample, added), sample)
+        if not larger_score > score + max(added * penalty, _WORTH_A_COMPONENT):
             break
         mixture, score = larger, larger_score
-    return mixture, score + float(sample.weights @ log_jacobians)
+    return mixture, score + float(sample.weights @ log_jacobians) - penalty * len(mixture.weights)
 
 
 def with_defensive_components(mixture: Mixture, modes: Mixture | None = None) -> Mixture:
@@ -222,8 +233,8 @@ def _choose_dofs(mixture: Mixture, distances: Floats, responsibilities: Floats) 
     return replace(mixture, chols=mixture.chols * stretch, dofs=_DOFS[best])
 
 
-def _split(mixture: Mixture, sample: Sample) -> Mixture:
-    """Halve the component whose points are least normal, along the direction where they are."""
+def _split(mixture: Mixture, sample: Sample, count: int) -> Mixture:
+    """Halve the components whose points are least normal, along the direction where they are."""
     white, distances, responsibilities, _ = _expect(mixture, sample)
     size, masses = white.shape[-1], responsibilities.sum(axis=1) + 1e-300
     responsibilities = responsibilities / masses[:, None]
@@ -235,19 +246,19 @@ def _split(mixture: Mixture, sample: Sample) -> Mixture:
         weighted = points.T * share
         moments = np.array([(weighted * column) @ points for column in points.T]).reshape(size, -1)
         skews, directions = np.linalg.eigh(moments @ moments.T)
-        options.append((masses[k] * skews[-1] / 2, k, directions[:, -1]))
         # Two equal modes have no skew, but their fourth moment is low.
         _, axes = np.linalg.eigh((weighted * (points**2).sum(axis=1)) @ points)
         along = points @ axes[:, 0]
         flatness = max(0.0, 2.2 - share @ along**4 / ((share @ along**2) ** 2 + 1e-300))
-        options.append((masses[k] * flatness**2, k, axes[:, 0]))
-    _, k, direction = max(options, key=lambda option: option[0])
+        direction = directions[:, -1] if skews[-1] / 2 > flatness**2 else axes[:, 0]
+        options.append((masses[k] * max(skews[-1] / 2, flatness**2), k, direction))
+    options = sorted(options, key=lambda option: -option[0])[:count]
 
-    order = np.append(np.arange(len(masses)), k)
+    order = np.append(np.arange(len(masses)), [k for _, k, _ in options])
     weights, means, chols = mixture.weights[order], mixture.means[order], mixture.chols[order]
-    weights[[k, -1]] /= 2
-    means[[k, -1]] += np.outer([0.7, -0.7], chols[k] @ direction)
-    chols[[k, -1]] = chols[k] @ np.linalg.cholesky(
-        np.eye(size) - np.outer(direction, direction) / 2
-    )
+    for new, (_, k, direction) in enumerate(options, len(masses)):
+        weights[[k, new]] /= 2
+        means[[k, new]] += np.outer([_HALVES_APART, -_HALVES_APART], chols[k] @ direction)
+        narrower = np.eye(size) - np.outer(direction, direction) / 2
+        chols[[k, new]] = chols[k] @ np.linalg.cholesky(narrower)
     return Mixture(weights, means, chols, mixture.dofs[order], mixture.transport)

@@ -10,6 +10,7 @@ from functools import cached_property
 
 import numpy as np
 from scipy.linalg.lapack import dtrtri
+from scipy.special import expit, log_expit
 
 from pymc_mhext.approximation.bfgs import (
     BatchedBFGS,
@@ -38,7 +39,10 @@ _FRACTIONS = np.array(
 _VALLEY = 0.5  # The least fall in log density that counts as one.
 _PATIENCE = 30  # A climb is hopeless if so many more steps like its last few would not catch up.
 _LARGEST_HESSIAN, _HESSIAN_TRIES = 60, 3
-_MOST_KNOWN = 400
+_CHECKED_AT = (2.0, 4.0)  # Standard deviations. At the second, a quadratic falls 4 times as far,
+_STEEPEST = 7.0  # and a fourth power 16 times.
+_MOST_KNOWN = 256
+_NUMBERS_AT_ONCE = 2**17
 
 
 @dataclass(eq=False)
@@ -49,7 +53,7 @@ class Mode:
     logp: float
     chol: Floats  # Over the searched elements only.
     noise: float = 0.0  # The standard deviation of `logp`.
-    converged: bool = False  # Or else the climb stalled, as at a wall, a kink or on a thin ridge.
+    converged: bool = False  # Or else the climb may only have stalled, as on a thin ridge.
     hits: int = 1  # The climbs that led to it.
 
     @cached_property
@@ -69,6 +73,7 @@ class Modes:
     """The modes of a density over some ``elements``, which are about ``scales`` wide.
 
     ``integers`` marks the elements that are held at their starts, unless they are in ``counts``.
+    A summit gets its whole Hessian if it is within ``depth`` of the best in log density.
     """
 
     def __init__(
@@ -79,12 +84,14 @@ class Modes:
         integers: Flags,
         counts: Integers,
         noisy: bool,
+        depth: float,
     ) -> None:
         self._density, self._elements, self._scales, self._noisy = density, elements, scales, noisy
         self._continuous, self._integers = (
             elements[~integers[elements]],
             elements[integers[elements]],
         )
+        self._depth = depth
         self._counts = np.intersect1d(counts, elements)
         self.found: list[Mode] = []  # Heaviest first.
         self.unfinished: list[Mode] = []  # The best places on climbs that reached no summit.
@@ -107,12 +114,22 @@ class Modes:
             self.unfinished.append(self._mode_of(climbers, int(climbers.logps.argmax())))
             raise
 
-    def surprise(self, points: Floats, logps: Floats) -> Floats:
-        """How far each row is from the nearest mode, for how little the density has fallen."""
-        expected, nearest = self._nearest(points, self.found)
-        drops = np.array([mode.logp for mode in self.found])[nearest] - logps
+    def surprise(self, points: Floats, logps: Floats, uniform: Flags) -> Floats:
+        """How far each row is from the nearest mode, for how little the density has fallen.
+
+        The ``uniform`` elements are logits, and a likelihood is likelier quadratic without them.
+        """
+        modes = [self._without_logits(mode, uniform) for mode in self.found]
+        points, log_slopes = _undo_logits(points, uniform)
+        expected, nearest = self._nearest(points, modes)
+        drops = np.array([mode.logp for mode in modes])[nearest] - logps + log_slopes.sum(axis=1)
         dim = len(self._elements)
         return (expected + dim) / (np.maximum(drops, 0) + dim)
+
+    def _without_logits(self, mode: Mode, uniform: Flags) -> Mode:
+        point, log_slopes = _undo_logits(mode.point, uniform)
+        chol = np.exp(log_slopes)[self._elements, None] * mode.chol
+        return Mode(point, mode.logp - log_slopes.sum(), chol)
 
     def _ascend(self, climbers: BatchedBFGS, who: Integers) -> None:
         dim = len(self._continuous)
@@ -159,10 +176,9 @@ class Modes:
     def _laplace(self, climbers: BatchedBFGS, climber: int) -> Mode:
         """The mode that a climber has reached, with its whole Hessian if it may matter."""
         mode, who = self._mode_of(climbers, climber), np.array([climber])
-        matters = not self.found or mode.log_mass > self.found[0].log_mass - 2 * NEGLIGIBLE
-        if not (matters and 1 < len(self._continuous) <= _LARGEST_HESSIAN):
+        if self.found and mode.logp < self.found[0].logp - self._depth:
             return mode
-        for _ in range(_HESSIAN_TRIES):
+        for _ in range(_HESSIAN_TRIES if 1 < len(self._continuous) <= _LARGEST_HESSIAN else 0):
             if climbers.fit_curvature(climber):
                 break
             # The climb had not seen some long direction, along which it can now go on.
@@ -170,7 +186,14 @@ class Modes:
                 if not climbers.advance(who)[0]:
                     break
         refined = self._mode_of(climbers, climber)
-        return refined if refined.log_mass > mode.log_mass - NEGLIGIBLE else mode
+        # On a thin curved ridge, straight probes make any point look like a summit. Further out
+        # they then fall as a fourth power.
+        near, far = (climbers.falls(climber, distance) for distance in _CHECKED_AT)
+        slack = 4 * refined.noise
+        refined.converged = bool(((near > -slack) & (far < _STEEPEST * (near + slack))).all())
+        if refined.log_mass > mode.log_mass - NEGLIGIBLE:
+            return refined
+        return mode
 
     def _unexplained(
         self, climbers: BatchedBFGS, who: Integers, modes: list[Mode], test_valleys: bool
@@ -200,13 +223,25 @@ class Modes:
 
     def _nearest(self, points: Floats, modes: list[Mode]) -> tuple[Floats, Integers]:
         """For each row, the least fall in log density that a mode's quadratic gives, and whose."""
-        points = points[:, self._elements]
-        whites = ((points - m.point[self._elements]) @ m.inverse_chol.T for m in modes)
-        falls = np.nan_to_num([np.einsum("nd,nd->n", w, w) / 2 for w in whites], nan=np.inf)
+        points, falls = points[:, self._elements], np.empty((len(modes), len(points)))
+        summits = np.array([mode.point for mode in modes])[:, None, self._elements]
+        inverses = np.array([mode.inverse_chol for mode in modes]).mT
+        for first in range(0, len(modes), count := max(1, _NUMBERS_AT_ONCE // points.size)):
+            some = slice(first, first + count)
+            white = (points - summits[some]) @ inverses[some]
+            falls[some] = np.einsum("knd,knd->kn", white, white) / 2
+        falls[np.isnan(falls)] = np.inf
         return falls.min(axis=0), falls.argmin(axis=0)
 
     def _mode_of(self, climbers: BatchedBFGS, climber: int) -> Mode:
         directions = np.vstack([climbers.bases[climber], np.diag(self._scales)[self._integers]])
         chol = cholesky_from_qr(directions[:, self._elements])
         point, noise = climbers.points[climber].copy(), climbers.noise[climber]
-        return Mode(point, climbers.logps[climber], chol, noise, bool(climbers.arrived[climber]))
+        return Mode(point, climbers.logps[climber], chol, noise)
+
+
+def _undo_logits(points: Floats, logits: Flags) -> tuple[Floats, Floats]:
+    """The points with these elements between zero and one, and the log slope of each element."""
+    points, log_slopes, own = points.copy(), np.zeros(points.shape), points[..., logits]
+    points[..., logits], log_slopes[..., logits] = expit(own), 2 * log_expit(own) - own
+    return points, log_slopes

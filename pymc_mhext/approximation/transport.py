@@ -18,7 +18,8 @@ from pymc_mhext.native.numerics import helper
 from pymc_mhext.native.packing import unpack
 from pymc_mhext.native.routine import Pair, Rng, Routine, keep_callees_private, routine
 
-_LOG_STRAIGHT = math.log1p(10.0)
+_LOG_STRAIGHT = math.log1p(1000.0)  # Beyond so many scales, a tail's power gives way to a line.
+_HEAVIEST_EXPONENTIAL = 0.3  # No exponential tail needs a lower power.
 _HEAVY_POWER = 0.6  # A tail that needs a power below this is heavy.
 
 
@@ -78,6 +79,11 @@ class TriangularMap:
             self.numbers[2:4] < _HEAVY_POWER
         ).any(axis=0)
 
+    @property
+    def power_tails(self) -> Flags:
+        """Whether each element's lower and upper tail falls as slowly as a power does."""
+        return self.numbers[2:4] < _HEAVIEST_EXPONENTIAL
+
     def apply(self, points: Floats, inverse: bool = False) -> tuple[Floats, Floats]:
         """Map each row. Also return the log Jacobian of the forward map there."""
         results = np.empty(points.shape)
@@ -89,7 +95,7 @@ class TriangularMap:
 def yeo_johnson(distance: Floats, power: Floats, inverse: bool) -> tuple[Floats, Floats]:
     """((1 + distance)**power - 1) / power or its inverse, and the log slope of the former.
 
-    Far out it continues as a straight line, or a heavy-tailed draw would map to absurd values.
+    Far out it continues as a straight line, or a heavy-tailed draw would overflow.
     """
     if inverse:
         log_base = np.minimum(np.log1p(power * distance) / power, _LOG_STRAIGHT)

@@ -17,6 +17,7 @@ from pymc_mhext.weights import pareto_shape, tail_length, tails_too_light
 _FEWEST_EFFECTIVE = 100
 _HEAVY_TAIL = 0.7  # The Pareto shape beyond which a mean converges too slowly to trust.
 _NEGLIGIBLE = 0.01
+_MOST_UNREACHED = 0.05  # Beyond this share, the correction would rest on the chain's own mixing.
 _FALSE_ALARM = 1e-5
 _DIFFERENT_MODES = 1.1  # An R-hat.
 _ROUNDING = 1e-6  # A perfect proposal's weights differ by rounding alone.
@@ -91,7 +92,7 @@ def log_evidence(idata: xr.DataTree) -> LogEvidence:
             "of pm.sample."
         )
     steps = _usable_steps(find_steps(statistics))
-    weights = np.concatenate([step.read(stats.WEIGHTS) for step in steps], axis=1)
+    weights = np.concatenate([step.weights for step in steps], axis=1)
     pooled = weights.reshape(-1, len(Weight))
     learned = any(len(step.kinds) > 1 for step in steps)  # A learned proposal has heavy tails.
     if not learned and tails_too_light(pooled):
@@ -139,6 +140,7 @@ class _Average(NamedTuple):
     log_mean: float
     seen_error: float  # From the scatter of the weights.
     unseen_error: float  # From weights larger than any that was drawn.
+    unreached: float  # The share of the chain's states that have such weights.
     shape: float
     effective: float
 
@@ -147,7 +149,7 @@ class _Average(NamedTuple):
         """From a row of sums for each draw. Rows are independent, but their counts may differ."""
         log_largest = weights[np.isfinite(weights[:, Weight.LOG_LARGEST]), Weight.LOG_LARGEST]
         if not len(log_largest):
-            return cls(-np.inf, np.inf, np.inf, np.inf, 0.0)
+            return cls(-np.inf, np.inf, np.inf, 0.0, np.inf, 0.0)
         unit = log_largest.max()
         sums, counts = np.exp(weights[:, Weight.LOG_SUM] - unit), weights[:, Weight.COUNT]
         total, shape = sums.sum(), pareto_shape(log_largest)
@@ -155,10 +157,14 @@ class _Average(NamedTuple):
         # Beyond its largest weight, a Pareto tail of shape k holds k / (1 - k) times as much. A
         # run that missed that mass underrates k too, so k is raised by its standard error.
         k = np.clip(shape + (1 + shape) / np.sqrt(tail_length(len(log_largest)) + 1), 0, 0.9)
+        # Other moves can take the chain where no candidate went, and so measure what they missed.
+        at_states = weights[~np.isnan(weights[:, Weight.LOG_OF_STATE]), Weight.LOG_OF_STATE]
+        unreached = np.count_nonzero(at_states > unit + _ROUNDING) / (len(at_states) + 1)
         return cls(
-            log_mean=float(unit + np.log(mean)),
+            log_mean=float(unit + np.log(mean) - np.log1p(-unreached)),
             seen_error=np.linalg.norm(sums - mean * counts) / total,
-            unseen_error=k / (1 - k) * (1 - mean) / total,
+            unseen_error=max(k / (1 - k) * (1 - mean) / total, unreached),
+            unreached=unreached,
             shape=shape,
             effective=total**2 / (sums @ sums),
         )
@@ -174,6 +180,11 @@ def _require_reliable(average: _Average, draws: int) -> None:
             f"the weights are unreliable: in effect, {average.effective:.0f} of the {draws:,} "
             f"draws carry all the weight. Take more, or change the proposal. "
             f"{_BETTER_PROPOSAL}"
+        )
+    if average.unreached > _MOST_UNREACHED:
+        raise _refusal(
+            f"the weights are unreliable: the chains spent {average.unreached:.0%} of their time "
+            "where the proposal all but never draws, as among more modes than a mixture can hold."
         )
     # Bounded weights can have a large shape too, and then little of their mass is unseen.
     if average.shape > _HEAVY_TAIL and average.unseen_error > max(average.seen_error, _NEGLIGIBLE):

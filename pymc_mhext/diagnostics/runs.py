@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from pymc_mhext import stats
-from pymc_mhext.stats import Column, Kind, Tally, stat_name
+from pymc_mhext.stats import Column, Kind, Tally, Weight, stat_name
 
 SAMPLE_DIMS = ("chain", "draw")
 _ZARR_PREFIX = re.compile(r"^sampler_\d+__")
@@ -94,6 +94,14 @@ class StepLog:
 
     def read(self, *suffix: str) -> np.ndarray:
         return self.statistics[self.keys["_".join(suffix)]].to_numpy()
+
+    @property
+    def weights(self) -> np.ndarray:
+        """With NaN in any column that the run's release did not store."""
+        stored = self.read(stats.WEIGHTS)
+        return np.pad(
+            stored, [(0, 0), (0, 0), (0, len(Weight) - stored.shape[-1])], constant_values=np.nan
+        )
 
     @property
     def recorded(self) -> bool:

@@ -49,7 +49,7 @@ def _summarise(step: StepLog) -> StepSummary:
     ]
     weights = None
     if stats.WEIGHTS in step.keys:
-        weights = step.read(stats.WEIGHTS).reshape(-1, len(Weight))
+        weights = np.concatenate(step.weights)
         # Beside other steps the target changes from draw to draw, so weights cannot be compared.
         weights = None if weights[0, Weight.EVIDENCE] == Evidence.PARTIAL_STEP else weights
     hastings = np.abs(step.read(stats.LOG_HASTINGS))

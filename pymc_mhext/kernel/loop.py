@@ -129,6 +129,7 @@ def _begin_draw(buffers: Buffers, draw: int) -> None:
             tallies[row, column] = 0
     weights[Weight.COUNT.value] = weights[Weight.LOGQ_OF_LARGEST.value] = 0
     weights[Weight.LOG_SUM.value] = weights[Weight.LOG_LARGEST.value] = -np.inf
+    weights[Weight.LOG_OF_STATE.value] = np.nan
 
 
 @inner
@@ -141,6 +142,8 @@ def _tally(buffers: Buffers, draw: int, move: Any, log: Floats, logq: float) -> 
     if move.kind != Kind.INDEPENDENCE.value:
         return
     weights[Weight.COUNT.value] += 1
+    own = log[Column.LOGP_CURRENT.value] - log[Column.LOGQ_REVERSE.value]
+    weights[Weight.LOG_OF_STATE.value] = own
     log_weight = log[Column.LOGP_CANDIDATE.value] - log[Column.LOGQ_FORWARD.value]
     if math.isfinite(log_weight):
         total = weights[Weight.LOG_SUM.value]

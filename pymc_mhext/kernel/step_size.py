@@ -14,7 +14,7 @@ _GAIN_DECAY = 0.65  # Between 0.5 and 1, as the theory requires.
 _STILL_CLIMBING = 10.0  # In equilibrium, a log ratio exceeds t with probability under exp(-t).
 # One size suits the bulk, but neither a funnel's neck nor a heavy tail.
 _VARIED_SHARE = 0.3
-_LOG_SMALLEST, _LOG_LARGEST = -5.0, 3.0
+_LOG_SMALLEST, _LOG_LARGEST = -5.0, 1.0
 
 
 @inner

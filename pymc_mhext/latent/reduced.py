@@ -55,6 +55,7 @@ class ReducedTarget(Target):
         whole, prior = latents.structure.target, latents.prior
         self.layout, self.whole, self.coordinates, self.places = layout, whole, coordinates, places
         self.calls_python = self.draws_noise = False
+        self.data_size = whole.data_size + whole.layout.size
         state = np.zeros(whole.layout.state.type.shape[0])
         arrays = _Arrays(places, prior, coordinates.up, whole.stages, state)
         self._routines = [Routine(_prior, arrays), Routine(_remainder, arrays)]

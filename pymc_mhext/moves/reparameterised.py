@@ -68,7 +68,7 @@ def _propose(x: Floats, y: Floats, context: int, rng: Rng, index: int, step_size
         if math.isfinite(log_jacobian_y):
             return forward + log_jacobian_y, reverse + log_jacobian_x
     copy(x, y, len(x))
-    return np.inf, 0.0
+    return np.inf, reverse + log_jacobian_x
 
 
 def _map_rows(function: Routine, rows: Floats, length: int) -> tuple[Floats, Floats]:

@@ -55,7 +55,9 @@ class Routine:
 
     def __init__(self, function: Any, arrays: Any = (), keep: Any = None) -> None:
         self._alive = (function, arrays, keep)
+        self.data_size = 0  # How many numbers generated code reads, as a guide to its cost.
         if not hasattr(arrays, "_fields"):
+            self.data_size = sum(array.size for array in arrays)
             arrays = Pointers(np.array([array.ctypes.data for array in arrays], dtype=np.int64))
         self._packed = Packed(arrays)
         if function not in _addresses:

@@ -70,6 +70,9 @@ class Target:
         ]
         self.log_likelihood = Likelihood(layout.state, totals[self.first_costly :])
         self.stages = addresses([*self._cheap, *self.log_likelihood.routines])
+        self.data_size = sum(
+            stage.data_size for stage in (*self._cheap, *self.log_likelihood.parts)
+        )
         self.python_ops = {op for terms in python for term in terms for op in term.python}
         self.draws_noise = bool(random_nodes([t.logp for terms in self._plan for t in terms]))
         # A CustomDist's logp or a transform may hold data that the model's own graph does not.

@@ -11,6 +11,7 @@ from pymc_mhext.approximation.mixture import Mixture
 from pymc_mhext.arrays import Flags, Floats, Integers
 from pymc_mhext.chain import Chain
 from pymc_mhext.kernel.move import Move, MoveInfo
+from pymc_mhext.moves.reparameterised import Coordinates
 from pymc_mhext.target import Layout
 from pymc_mhext.warmup.search import Found
 from pymc_mhext.warmup.windows import History
@@ -27,6 +28,7 @@ class Survey:
     first_fit: Mixture | None  # None if no element is fitted.
     search: Found
     noise: float  # The standard deviation of the log density, where it matters.
+    non_centred: Coordinates | None  # If the model is a hierarchy.
     spare_calls: Callable[[], float]  # How many the warm-up may still make.
 
     @property

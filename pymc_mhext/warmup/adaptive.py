@@ -19,7 +19,7 @@ from pymc_mhext.warmup.fitted_proposal import FittedProposal, fitted_elements
 from pymc_mhext.warmup.jumps import Jumps
 from pymc_mhext.warmup.move_probabilities import BySquaredJump
 from pymc_mhext.warmup.redraws import Redraws
-from pymc_mhext.warmup.scaling import Scaling
+from pymc_mhext.warmup.scaling import Scaling, hierarchy_coordinates
 from pymc_mhext.warmup.schedule import Schedule, Windows
 from pymc_mhext.warmup.search import NOTHING_FOUND, ModeSearch, settle_counts
 from pymc_mhext.warmup.single_site import SingleSite
@@ -40,13 +40,14 @@ class _Effort:
     extra_steps: int  # Up to this many are spent on draws that are all but independent.
 
 
-_COMPILED = _Effort(first_window=3, patience=1500, most_steps=100, extra_steps=24)
-_PYTHON = _Effort(first_window=1, patience=500, most_steps=25, extra_steps=0)
+_COMPILED = _Effort(first_window=3, patience=4000, most_steps=100, extra_steps=24)
+_PYTHON = _Effort(first_window=1, patience=600, most_steps=25, extra_steps=0)
 _BESIDE_OTHERS = 3  # Steps for each element. More gain little while the other steps stand still.
 _MOST_STEPS = 2000
 _FIRST_WINDOW, _FIRST_WINDOW_AN_ELEMENT = 150, 25
 _SETTLING = 40  # Transitions for each element, to reach typical values of what no search moves.
 _LEAST_BUDGET = (200, 20)  # Draws and steps, so that a short `tune` still learns something.
+_BEST_TIME = 1.5  # The autocorrelation time that a good fit reaches.
 _STILL_GROWING = 1.6  # From one window's spread to the next.
 _RUNNING_AWAY = 30.0  # From the first window's spread to the last.
 _MIXED = 40  # Autocorrelation times. A shorter warm-up cannot tell whether the chain mixes.
@@ -146,7 +147,7 @@ class AdaptiveWarmup:
         spare_calls = schedule.spare_calls if self._tune else lambda: 0
         found = self._found
         noise = found.modes[0].noise if found.modes else float(chain.noisy)
-        survey = Survey(fitted, first_fit, found, noise, spare_calls)
+        survey = Survey(fitted, first_fit, found, noise, hierarchy_coordinates(chain), spare_calls)
         if screens:
             chain.progress.update(phase="fitting a surrogate")
             rounds = SurrogateRounds(chain, survey, paid)
@@ -214,7 +215,7 @@ class AdaptiveWarmup:
             return True
         if len(self._times) < 2 or (self._spreads[-1] > _STILL_GROWING * self._spreads[-2]).any():
             return False
-        return sum(self._lengths) > self._effort.patience * (self._time() - 1)
+        return sum(self._lengths) > self._effort.patience * (self._time() - _BEST_TIME)
 
     def _time(self) -> float:
         """A window that happened to miss the sticky places looks better than the chain is."""
@@ -249,4 +250,6 @@ class AdaptiveWarmup:
         words = ", ".join(f"{shares[kind]:.0%} {kind.name.lower()}" for kind in kinds) + " moves"
         if (fit := self.proposal.fit) is not None:
             words += f", from a mixture of {len(fit.weights)} Student-t component(s)"
+            if name := self.proposal.chart.description:
+                words += f" in {name} coordinates"
         return words + ", screened by a surrogate" * bool(self._screened)

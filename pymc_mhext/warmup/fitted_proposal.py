@@ -4,8 +4,10 @@ This is adaptive independent Metropolis-Hastings with a mixture (Giordani and Ko
 they describe the posterior, the data are the weighted candidates, as in population Monte Carlo.
 """
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from pymc_mhext.approximation.covariance import independence_time
 from pymc_mhext.approximation.mixture import Mixture, blend, cholesky_from_qr
 from pymc_mhext.approximation.mixture_em import (
     Sample,
+    by_moments,
     one_thread,
     pool,
     refit,
@@ -29,6 +32,7 @@ from pymc_mhext.stats import Kind
 from pymc_mhext.target import Layout
 from pymc_mhext.target.propriety import has_run_away
 from pymc_mhext.warmup.adapter import Adapter, Survey, WindowSummary
+from pymc_mhext.warmup.charts import Atlas, Chart
 
 _MOST_FITTED_INTEGERS = 6  # With more, a rounded draw is too seldom right in all of them.
 _CRANK_NICOLSON_ACCEPTANCE = 0.35
@@ -42,6 +46,9 @@ _POOR, _GOOD = (
     0.3,
     0.4,
 )  # Acceptances: gradients help below one, and weights tell τ above the other.
+_WORTH_A_SEARCH = 0.6  # Below this acceptance, other coordinates are tried,
+_FOR_A_CHART = 4  # if there are this many effective draws for each element.
+_SWITCH = 0.03  # The gain in mean log density for which the coordinates are changed.
 _REACH = 3.5  # The standard deviations of each component that count as seen.
 _WITHIN_ONE = 0.9  # The share of gradients that must be finite, and from a single mode.
 
@@ -50,6 +57,25 @@ def fitted_elements(layout: Layout) -> Integers:
     """The elements that the mixture covers: the continuous ones, and integers if they are few."""
     free = layout.integers & ~layout.summed
     return np.flatnonzero(~layout.integers | (free & (free.sum() <= _MOST_FITTED_INTEGERS)))
+
+
+class _Fit(NamedTuple):
+    chart: Chart
+    mixture: Mixture
+    points: Floats  # Those that it was fitted to, in the chart.
+    score: float
+
+
+def _refitted(
+    chart: Chart, sample: Sample, start: Mixture | None, transport: bool
+) -> Iterator[_Fit]:
+    """A fit from this start, or else afresh. None comes of a degenerate sample."""
+    with suppress(np.linalg.LinAlgError):
+        own, log_jacobian = chart.sample(sample)
+        mixture, score = refit(start or by_moments(own), own, transport)
+        score += log_jacobian - _SWITCH * (start is None)
+        if np.isfinite(score) and np.isfinite(mixture.linearised.log_determinants).all():
+            yield _Fit(chart, mixture, own.points, score)
 
 
 class FittedProposal(Adapter):
@@ -72,7 +98,8 @@ class FittedProposal(Adapter):
         self._modes = first.linearised if len(first.weights) > 1 else None
         self._adapts = survey.adapts
         self._samples: list[Sample] = []
-        self._use(first, first.linearised.means)
+        self._atlas = Atlas(self.chain, self._elements, survey.non_centred)
+        self._use(self._atlas.plain, first, first.linearised.means)
         self.chain.inverse_scale[self._elements] = 1 / np.linalg.norm(
             first.linearised.total_chol, axis=1
         )
@@ -88,17 +115,29 @@ class FittedProposal(Adapter):
         self._samples = [*earlier, self._sample_of(window)][-_WINDOWS_KEPT:]
         pooled, fit = pool(self._samples, chain.rng), self.fit
         smooth = chain.layout.covers_model and not (chain.noisy or chain.layout.integers.any())
-        # A sample can be degenerate, as from a chain that is stuck. The old fit is then the best.
         with suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
-            if smooth and self.acceptance < _POOR and pooled.ess < 0.6 * dim * (dim + 3):
+            scarce = pooled.ess < 0.6 * dim * (dim + 3)
+            if smooth and self.acceptance < _POOR and scarce and not self.chart.layers:
                 fit = self._from_gradients(fit, window.states)
-            with one_thread():
-                maps = (
-                    [True] if self._modes is None or fit.transport.conditioners else [False, True]
-                )
-                fit, score = max((refit(fit, pooled, each) for each in maps), key=lambda f: f[1])
-                if np.isfinite(score) and np.isfinite(fit.linearised.log_determinants).all():
-                    self._use(fit, pooled.points)
+        with one_thread(), np.errstate(all="ignore"):
+            if best := max(self._fits(fit, pooled), key=lambda each: each.score, default=None):
+                self._use(best.chart, best.mixture, best.points)
+
+    def _fits(self, present: Mixture, sample: Sample) -> list[_Fit]:
+        """The present fit improved, and fresh ones in other coordinates."""
+        fits = list(_refitted(self.chart, sample, present, transport=True))
+        if self._modes is not None and not present.transport.conditioners:
+            fits += _refitted(self.chart, sample, present, transport=False)
+        poor = self.acceptance < _WORTH_A_SEARCH
+        if sample.ess > _FOR_A_CHART * len(self._elements):
+            for chart in self._atlas.alternatives(poor):
+                if chart is not self.chart or len(present.weights) > 1:
+                    fits += _refitted(chart, sample, None, transport=True)
+            if poor and fits:
+                with suppress(np.linalg.LinAlgError):
+                    if turned := max(fits, key=lambda each: each.score).chart.aligned(sample):
+                        fits += _refitted(turned, sample, None, transport=True)
+        return fits
 
     def has_run_away(self) -> bool:
         """A proper posterior may lie at absurd values too, but then the fit describes it."""
@@ -107,31 +146,36 @@ class FittedProposal(Adapter):
     def _sample_of(self, window: WindowSummary) -> Sample:
         """The window's candidates if they say more than its states, and show all that those do."""
         chain, elements = self.chain, self._elements
-        sample = Sample.of_draws(window.states[:, elements], window.ess[elements].mean())
+        sample = Sample.of_draws(window.states, window.ess[elements].mean())
         self.autocorr_time = np.inf
         if chain.layout.covers_model and len(elements) == chain.layout.size:
             points, log_weights = window.history.candidates()
-            candidates = Sample.of_candidates(points, log_weights, self.proposal)
+            images, log_jacobians = self.chart.project(points)
+            logqs = self.proposal.logpdf(images)
+            candidates = Sample.of_candidates(points, log_weights, logqs + log_jacobians)
+            sample = replace(sample, logps=window.logps)
             if candidates.ess > max(sample.ess / 2, _FEWEST_CANDIDATES):
-                lowest = self.proposal.logpdf(candidates.points).min()
-                if np.mean(self.proposal.logpdf(window.states) < lowest) < _UNREACHED:
+                at_states = self.proposal.logpdf(self.chart.project(window.states)[0])
+                if np.mean(at_states < logqs[log_weights > -np.inf].min()) < _UNREACHED:
                     sample = candidates
             if sample is candidates and self.acceptance > _GOOD:
                 self.autocorr_time = independence_time(points, log_weights, chain.move_probs[0])
-        if (integers := chain.layout.integers[elements]).any():
-            # The proposal rounds its draws, so an integer stands for its whole cell.
-            cells = integers * chain.rng.uniform(-0.5, 0.5, sample.points.shape)
-            sample = replace(sample, points=sample.points + cells, logps=None)
-        return replace(sample, logps=None) if chain.noisy else sample
+        return sample if self._adapts else replace(sample, logps=None)
 
-    def _use(self, fit: Mixture, seen: Floats) -> None:
-        layout, elements = self.chain.layout, self._elements
-        plain = blend((1.0, fit.linearised), (1.0, self._modes)) if self._modes else fit.linearised
+    def _use(self, chart: Chart, fit: Mixture, seen: Floats) -> None:
+        layout, elements, modes = self.chain.layout, self._elements, self._modes
+        if modes is not None and chart.layers:
+            modes = modes.pushed(lambda points: chart.project(self._whole(points))[0])
+            modes = modes if np.isfinite(modes.log_determinants).all() else None
+        plain = blend((1.0, fit.linearised), (1.0, modes)) if modes else fit.linearised
         reach = _REACH * np.linalg.norm(plain.chols, axis=2)
         ends = np.vstack([seen, plain.means - reach, plain.means + reach])
         bounds = compression_beyond(ends.min(axis=0), ends.max(axis=0))
-        self.fit = fit
-        self.proposal = replace(with_defensive_components(fit, self._modes), compression=bounds)
+        # A tail that has been seen to be heavy really goes far, unless it is a logarithm's.
+        free = fit.transport.power_tails & ~layout.exponents[elements]
+        bounds[:2] = np.where(free, [[-np.inf], [np.inf]], bounds[:2])
+        self.chart, self.fit = chart, fit
+        self.proposal = replace(with_defensive_components(fit, modes), compression=bounds)
         # Where the map may be wrong, a Crank-Nicolson step needs the components that ignore it too.
         guide = self.proposal if fit.transport.conditioners else replace(fit, compression=bounds)
         moves = [
@@ -144,7 +188,13 @@ class FittedProposal(Adapter):
             step_size = BEST_STEP / len(continuous) ** 0.5
             moves.append(joint_walk(continuous, chol, layout.angles, step_size))
             moves[2].target_accept = best_acceptance(len(continuous))
-        self._adopt(moves)
+        self._adopt([chart.wrap(move) for move in moves])
+
+    def _whole(self, points: Floats) -> Floats:
+        """Rows of all the step's elements, from rows of the fitted ones."""
+        rows = np.tile(self.chain.current[: self.chain.layout.size], (len(points), 1))
+        rows[:, self._elements] = points
+        return rows
 
     def _adopt(self, moves: list[Move]) -> None:
         """A move keeps its identity, and with it what has been learned about it."""

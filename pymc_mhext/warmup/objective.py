@@ -41,6 +41,10 @@ class BudgetedObjective:
             self._deepest_drop = max(self._deepest_drop, 3 * drops[logps.argmax()])
         return logps
 
+    @property
+    def spare_calls(self) -> int:
+        return int(min(self._limit - self._chain.calls, 2**62))
+
     def bound(self, flat: Integers, mode: Floats, spread: Floats) -> None:
         """Any of these flat elements whose mode is near and narrow may well be a logarithm too."""
         reach = abs(mode - self.origin)[flat] + 4 * spread

@@ -1,22 +1,60 @@
-"""The scaling moves of a centred hierarchy."""
+"""The cure for funnels: step a prior's parameter, and carry its members along.
 
+Beside moves of the centred form, this interweaves the two forms (Yu and Meng, 2011).
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from pymc_mhext.arrays import Flags
+from pymc_mhext.chain import Chain
 from pymc_mhext.kernel.move import MoveInfo
-from pymc_mhext.moves.normal_walk import best_acceptance
-from pymc_mhext.moves.scaling import rescaling
+from pymc_mhext.moves.non_centred import non_centred
+from pymc_mhext.moves.reparameterised import Coordinates, reparameterised
 from pymc_mhext.stats import Kind
 from pymc_mhext.target import Layout
-from pymc_mhext.target.hierarchy import find_groups
+from pymc_mhext.target.hierarchy import parents_of
 from pymc_mhext.warmup.adapter import Adapter, Survey
+from pymc_mhext.warmup.single_site import SingleSite
+
+_FEW = 16  # With more parameters, each move is judged by its own element alone.
+# Carried members never object, so a longer step could reach values at which a density is only
+# rounding error, as a beta's is at a concentration of 1e16.
+_LARGEST_LOG_STEP = 3.0
+_COST = 2.0  # The priors' locations and scales are computed before and after.
 
 
 class Scaling(Adapter):
-    """One move for each hierarchy."""
+    """A move of each element that sets another's prior, in non-centred coordinates."""
 
     @staticmethod
     def infos(layout: Layout) -> list[MoveInfo]:
-        return [MoveInfo(Kind.SCALING, 1 + len(g.fixed_location)) for g in find_groups(layout)[:1]]
+        members = sum(slot.size for slot in layout.slots if parents_of(layout, slot))
+        return [MoveInfo(Kind.SCALING, 1 + members)] * bool(_parents(layout).any())
 
     def init(self, survey: Survey) -> None:
-        self.moves = [rescaling(group) for group in find_groups(self.chain.layout)]
-        for move in self.moves:
-            move.target_accept = best_acceptance(1)
+        chain, parents = self.chain, _parents(self.chain.layout)
+        if survey.non_centred is None:
+            return
+        cost = 1.0 if chain.target.calls_python else _COST
+        for move in (move for move in SingleSite(chain).moves if parents[move.element]):
+            element = move.element if parents.sum() > _FEW else -1
+            if chain.layout.exponents[move.element]:
+                move.max_step_size = _LARGEST_LOG_STEP
+            carrying = reparameterised(move, survey.non_centred)
+            self.moves.append(replace(carrying, kind=Kind.SCALING, element=element, cost=cost))
+
+
+def hierarchy_coordinates(chain: Chain) -> Coordinates | None:
+    """Non-centred coordinates, if some of the step's variables set the priors of others."""
+    return non_centred(chain.layout, chain.current) if _parents(chain.layout).any() else None
+
+
+def _parents(layout: Layout) -> Flags:
+    parents = {parent for slot in layout.slots for parent in parents_of(layout, slot)}
+    return (
+        layout.mask(lambda slot: slot.variable in parents)
+        if parents
+        else np.zeros(layout.size, bool)
+    )

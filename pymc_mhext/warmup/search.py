@@ -19,9 +19,9 @@ from pymc_mhext.arrays import Floats, Integers
 from pymc_mhext.chain import Chain
 from pymc_mhext.stats import Unsettled
 from pymc_mhext.target import Layout
-from pymc_mhext.target.variables import count_categories, keeps_sum
+from pymc_mhext.target.variables import count_categories, family, keeps_sum
 from pymc_mhext.warmup.objective import BudgetedObjective
-from pymc_mhext.warmup.starts import Starts
+from pymc_mhext.warmup.starts import GROUPS, Starts
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,12 @@ class _Effort:
 _COMPILED = _Effort(32, draws_a_climb=32, unseen_share=1e-4, most_climbs=3000, depth=np.inf)
 _PYTHON = _Effort(10, draws_a_climb=8, unseen_share=3e-3, most_climbs=200, depth=RIVAL)
 _SMALL = 16  # Elements. A climb in more costs about their square, so there are fewer climbs.
+# A tiny compiled density is surveyed with further starts: this many numbers' worth of arithmetic,
+# where each element of a start counts as several.
+_FREE_WORK, _WORK_AN_ELEMENT = 2_000_000, 16
 _FEWEST_CLIMBS = 4
+_STALLS_COUNTED, _STALLS_KEPT = 2, 24  # As modes to look for, and as components of the first fit.
+_SYMMETRY_TURNS = 3  # For the starts that symmetry suggests, where each temperature has one.
 _UNSEEN_MASS = 0.01
 _UNLUCKY = (
     3.0  # A basin with this many times 1 / n of the starts is missed once in twenty searches.
@@ -76,8 +81,15 @@ class ModeSearch:
         self._effort = _PYTHON if chain.target.calls_python else _COMPILED
         self._density = BudgetedObjective(chain, calls, any(layout.integers[elements]))
         self._modes = Modes(
-            self._density, elements, scales, layout.integers, _counts(layout), chain.noisy
+            self._density,
+            elements,
+            scales,
+            layout.integers,
+            _counts(layout),
+            chain.noisy,
+            self._effort.depth,
         )
+        self._uniform = layout.mask(lambda s: family(s.variable) == "uniform") & layout.exponents
         self._climbs = 0
         self._factored: tuple[list[Mode], list[Factor]] = ([], [])
 
@@ -92,10 +104,9 @@ class ModeSearch:
         unfinished = [mode for mode in self._modes.unfinished if np.isfinite(mode.log_mass)]
         if (best := max([*modes, *unfinished], key=lambda m: m.log_mass, default=None)) is None:
             return NOTHING_FOUND._replace(unsettled=unsettled)
-        heavy = [
-            best,
-            *(m for m in modes if m is not best and m.log_mass > best.log_mass - NEGLIGIBLE),
-        ]
+        heavy = _heavy([best, *(mode for mode in modes if mode is not best)])
+        stalled = [mode for mode in heavy if not mode.converged][_STALLS_KEPT:]
+        heavy = [mode for mode in heavy if mode not in stalled]
         missed_share = min(1.0, _UNLUCKY / max(self._climbs, 1))
         return Found(heavy, self._factored[0], self._factored[1][:-1], missed_share, unsettled)
 
@@ -123,11 +134,17 @@ class ModeSearch:
         return Unsettled.MODES_LEFT if unseen_mass > _UNSEEN_MASS else Unsettled(0)
 
     def _choose(self, starts: Starts, count: int) -> tuple[Floats, Floats]:
-        """Half of the starts as they come, and half those that the known modes explain least."""
+        """A quarter of the starts as they come, and the rest where known modes explain least."""
         known, excess = self._modes.found, count * self._effort.draws_a_climb
+        if not self._chain.target.calls_python:
+            work = self._chain.target.data_size + _WORK_AN_ELEMENT * (len(self._elements) + 4)
+            excess = max(excess, min(_FREE_WORK // work, self._density.spare_calls // 4))
         modes = np.array([mode.point for mode in known] or [self._density.origin])
         points = np.vstack(
             [starts.draw(excess * 3 // 4, modes[0]), starts.near(modes, excess // 4)]
+        )
+        groups = np.where(
+            np.arange(len(points)) < excess * 3 // 4, np.arange(len(points)) % GROUPS, GROUPS
         )
         logps = self._density(points)
         for _ in range(_FEWEST_CLIMBS):  # A small support shows nearer to a point inside it.
@@ -137,11 +154,17 @@ class ModeSearch:
             nearer = (points[lost] + modes[0]) / 2
             points[lost] = np.where(self._chain.layout.integers, points[lost], nearer)
             logps[lost] = self._density(points[lost])
-        points, logps = points[logps > -np.inf], logps[logps > -np.inf]
-        plain = count // 2
-        surprises = self._modes.surprise(points, logps) if known else np.zeros(len(points))
-        surprises[:plain] = np.inf
-        chosen = np.argsort(-surprises, kind="stable")[:count]
+        points, logps, groups = (array[logps > -np.inf] for array in (points, logps, groups))
+        surprises = (
+            self._modes.surprise(points, logps, self._uniform) if known and len(points) else -groups
+        )
+        # Each group has its turn, since far out even the known modes' slopes are surprising.
+        order = np.lexsort((-surprises, groups))
+        ranks = np.empty(len(points))
+        ranks[order] = np.arange(len(points)) - np.searchsorted(groups[order], groups[order])
+        ranks[groups == GROUPS] /= _SYMMETRY_TURNS
+        ranks[: count // 4] = -1
+        chosen = np.argsort(ranks, kind="stable")[:count]
         return points[chosen], logps[chosen]
 
     def _climb(self, points: Floats, logps: Floats) -> None:
@@ -162,15 +185,12 @@ class ModeSearch:
     def _count_modes(self) -> tuple[int, float]:
         """How many modes were found, and the share of the mass that may have been missed.
 
-        Modes that multiply count by their factors.
+        Each climb tries every factor at once, so modes that multiply count as their largest one.
         """
         found = self._modes.found
         floor = max((mode.logp for mode in found), default=0.0) - self._effort.depth
-        modes = [
-            m
-            for m in found
-            if (m.logp > floor and m.converged) or m.log_mass > found[0].log_mass - NEGLIGIBLE
-        ]
+        heavy = _heavy(found)
+        modes = [mode for mode in found if mode in heavy or (mode.converged and mode.logp > floor)]
         if len(modes) < 2:
             return len(modes), 0.0
         self._factored = (
@@ -178,13 +198,25 @@ class ModeSearch:
             find_factors(self._density, modes, self._elements, self._chain.layout.integers),
         )
         masses, hits = softmax([mode.log_mass for mode in modes]), [mode.hits for mode in modes]
-        masses *= [mode.converged for mode in modes]
+        converged = np.array([mode.converged for mode in modes])
+        # Climbs stall anywhere along a ridge, so there would be no end of such places.
+        if masses @ converged < 0.5:
+            return min(len(modes), _STALLS_COUNTED), 0.0
         distinct, unseen = 1, 0.0
         for factor in self._factored[1]:
-            once = np.bincount(factor.labels, hits) == 1
-            distinct += int(factor.labels.max())
-            unseen = max(unseen, np.bincount(factor.labels, masses)[once].sum())
+            shares = (
+                np.bincount(factor.labels, masses)
+                if factor.gains is None
+                else softmax(factor.gains)
+            )
+            distinct = max(distinct, len(shares))
+            unseen = max(unseen, shares[np.bincount(factor.labels, hits) == 1].sum())
         return distinct, unseen
+
+
+def _heavy(modes: list[Mode]) -> list[Mode]:
+    """Those that hold real mass beside the first."""
+    return [mode for mode in modes if mode.log_mass > modes[0].log_mass - NEGLIGIBLE]
 
 
 def _counts(layout: Layout) -> Integers:

@@ -8,9 +8,16 @@ from pymc_mhext.chain import Chain
 _NEARBY_INTEGERS = np.arange(-2048.0, 2049)
 _OCTAVES = 30  # A prior is scanned from 1e-9 to 1e9 on each side of its centre,
 _FINE_SCAN = 30  # at two points an octave for up to this many elements, and else at one.
-_DEEPEST = 20.0  # A fall in log prior. Beyond it lies no start.
+_DEEPEST = 40.0  # A fall in log prior. Beyond it lies no start.
+_FALLS = 3.0  # A prior that has not fallen by this at the end of the scan is flat.
+_ABSURD_LOG = 20.0
 # The prior is raised to one over each of these in turn. Data can put a mode where the prior is low.
-_TEMPERATURES = np.array([1.0, 0.25, 1.0, 2.0, 1.0, 4.0, 1.0, 9.0])
+_TEMPERATURES = np.array([1.0, 0.25, 1.0, 2.0, 0.1, 4.0, 1.0, 9.0])
+_NEARER, _NEAREST = (
+    2,
+    0.03,
+)  # The draws at this temperature are pulled towards the best mode, this far.
+GROUPS = len(_TEMPERATURES)  # Rows this far apart are drawn alike.
 _FLAT_RADII, _LOG_RADIUS = (0.3, 30.0), 3.0  # Where the prior never falls, and for a log there.
 
 
@@ -39,14 +46,14 @@ class Starts:
             state = chain.current.copy()
         self.centre = state[: layout.size]
 
-        octaves = np.arange(-_OCTAVES, _OCTAVES, 0.5 if len(elements) <= _FINE_SCAN else 1)
+        octaves = np.arange(-_OCTAVES, _OCTAVES, 0.5 if len(elements) <= _FINE_SCAN else 1.0)
         offsets = np.concatenate([-(2 ** octaves[::-1]), 2**octaves])
         self._edges = np.concatenate([offsets[:1], (offsets[1:] + offsets[:-1]) / 2, offsets[-1:]])
         drops = np.array([prior_along(chain, element, offsets, state) for element in elements])
         drops = drops.max(axis=1, keepdims=True) - drops
         # A hierarchy's scale looks flat too, since with its members held still it only rises.
-        rising = layout.exponents[elements] & (abs(offsets[drops.argmin(axis=1)]) > _DEEPEST)
-        self.flat = rising | ~(drops[:, [0, -1]] > 3).all(axis=1)
+        rising = layout.exponents[elements] & (abs(offsets[drops.argmin(axis=1)]) > _ABSURD_LOG)
+        self.flat = rising | ~(drops[:, [0, -1]] > _FALLS).all(axis=1)
         self._drops = np.where(drops < _DEEPEST, drops, np.inf)
         # Where the choices are bounded, the starts cover them evenly.
         integers = elements[layout.integers[elements]]
@@ -64,7 +71,7 @@ class Starts:
                 axis=1
             )
             for first, total in enumerate(masses[:count]):
-                rows = offsets[first :: len(_TEMPERATURES), column]
+                rows = offsets[first::GROUPS, column]
                 rows[:] = np.interp(
                     rng.random(len(rows)) * total[-1], np.append(0, total), self._edges
                 )
@@ -77,6 +84,8 @@ class Starts:
 
         points = np.tile(self.centre, (count, 1))
         points[:, elements] += offsets
+        nearer = points[_NEARER::GROUPS]
+        nearer[:] = best + (nearer - best) * _NEAREST ** rng.random((len(nearer), 1))
         for element, values in self.choices.items():
             places = (rng.permutation(count) + rng.random()) / count
             points[:, element] = values[(places * len(values)).astype(int)]

@@ -115,9 +115,10 @@ def _pilot(chain: Chain) -> tuple[Floats, Callable[[Flags], tuple[float, int]]]:
     fit = warmup.proposal.proposal
     wide = blend((0.7, fit), (0.3, replace(fit, chols=fit.chols * (1 + 2 / np.sqrt(layout.size)))))
     move = independence_move(wide, np.arange(layout.size), layout.integers)
+    move = warmup.proposal.chart.wrap(move)
     points = np.tile(chain.current, (_POINTS, 1))
     logq = move.routine.over_rows(points.copy(), points, chain.rng)[:, 0]
-    possible = chain.target.log_prior(points) > -np.inf
+    possible = (chain.target.log_prior(points) > -np.inf) & (logq < np.inf)
     points, logq = points[possible], logq[possible]
 
     def weigh(chosen: Flags) -> tuple[float, int]:

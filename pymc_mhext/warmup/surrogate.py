@@ -226,7 +226,9 @@ class SurrogateRounds:
         states = np.tile(self._chain.current, (count, 1))
         points = states.copy()
         logqs = self.proposal.moves[0].routine.over_rows(states, points, self._chain.rng)[:, 0]
-        return _Draws(points, logqs, *self._density.over_rows(points, points).T)
+        logss, errors = self._density.over_rows(points, points).T
+        lost = logqs == np.inf  # Drawn in other coordinates, and outside their bounds.
+        return _Draws(points, logqs, np.where(lost, -np.inf, logss), np.where(lost, 0.0, errors))
 
     def _at(self, points: Floats) -> _Draws:
         logqs = self.proposal.moves[0].routine.over_rows(points, points.copy(), self._chain.rng)
