@@ -4,7 +4,7 @@ import importlib
 import logging
 import sys
 
-GROUPS = ["paths", "effective", "calls", "scaling", "startup", "readers", "slow"]
+GROUPS = ["paths", "effective", "latent", "calls", "scaling", "startup", "readers", "slow"]
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(GROUPS):

@@ -22,7 +22,7 @@ def require_agreement(ours: Timed, peer: Timed) -> None:
     )
     gaps = abs(means[0] - means[1]) / np.hypot(*errors)
     if (worst := max(float(gap.max()) for gap in gaps.data_vars.values())) > 5:
-        raise AssertionError(f"A mean differs from nutpie's by {worst:.1f} standard errors.")
+        raise AssertionError(f"A mean differs from the peer's by {worst:.1f} standard errors.")
 
 
 def against_nutpie(label: str, build: object, draws: int) -> Row:

@@ -13,8 +13,18 @@ from pymc_mhext.evaluation.prefetch import Prefetcher
 from pymc_mhext.evaluation.progress import Progress
 from pymc_mhext.kernel.loop import Loop, Parts
 from pymc_mhext.kernel.move import Move, MoveInfo
-from pymc_mhext.kernel.state import AT_RANDOM, COLUMNS, MOVE, Buffers, Counter, Kernel, State
+from pymc_mhext.kernel.state import (
+    AT_RANDOM,
+    COLUMNS,
+    MOVE,
+    Buffers,
+    Counter,
+    Kernel,
+    State,
+    UnitRecords,
+)
 from pymc_mhext.kernel.transition import log_densities
+from pymc_mhext.native.packing import Packed
 from pymc_mhext.native.routine import Routine, addresses
 from pymc_mhext.stats import Kind, Tally, Weight
 from pymc_mhext.target import Target
@@ -176,6 +186,8 @@ class Chain:
             records[name] = [getattr(move, name) for move in moves]
         records["address"], records["context"] = addresses([move.routine for move in moves]).T
         records["reverse"] = [move.reverse.address if move.reverse else 0 for move in moves]
+        self._units = [None if m.units is None else Packed(UnitRecords(m.units)) for m in moves]
+        records["units"] = [packed.address if packed else 0 for packed in self._units]
         records["tally_row"] = [rows[move.kind][move.variant] for move in moves]
         joint = np.array([move.element < 0 for move in moves], dtype=bool)
         records["jump_row"] = joint * np.cumsum(joint)
@@ -262,7 +274,8 @@ class Chain:
     @property
     def _mutable(self) -> list[np.ndarray]:
         vectors = [self.current, self._candidate, self.nan_example, self.given, self._values]
-        return [*vectors, self._density, self.counters, self._records, self._jumps]
+        units = [move.units for move in self.moves if move.units is not None]
+        return [*vectors, *units, self._density, self.counters, self._records, self._jumps]
 
     def _keep_pace(self, count: int, began: float) -> None:
         # A cache answers some calls at once and others slowly, so its past says nothing.

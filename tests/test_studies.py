@@ -1,4 +1,4 @@
-"""The four studies in examples/, at a small size."""
+"""The studies in examples/, at a small size."""
 
 import runpy
 from pathlib import Path
@@ -59,3 +59,9 @@ def test_when_to_use_mcmc(study):
     ball = volumes.loc[20]
     assert ball["by counting hits"] == 0
     assert abs(ball["by log_evidence"] - 0.025807) < 5 * ball["standard error"] < 0.05 * 0.025807
+
+
+def test_occupancy(study):
+    table = study("occupancy", draws=500)
+    assert (abs(table["mean"] - table["truth"]) < 3 * table["sd"]).all()
+    assert (table["ess_bulk"] > 1000).all()

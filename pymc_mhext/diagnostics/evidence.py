@@ -25,7 +25,8 @@ _ROUNDING = 1e-6  # A perfect proposal's weights differ by rounding alone.
 _REFUSALS = {
     Evidence.PARTIAL_STEP: (
         "the independence moves of step {} cover only some of the variables. Use one step over "
-        "all of them. AdaptiveMH leaves out integers that are many or have a fixed sum."
+        "all of them. AdaptiveMH leaves out many integers that it cannot sum out, those with "
+        "a fixed sum, and a hundred or more random effects."
     ),
     Evidence.IMPROPER_PRIOR: (
         "the model has an improper prior, such as pm.Flat, so it has no evidence. Give every "

@@ -12,7 +12,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pymc_mhext.arrays import Floats
-from pymc_mhext.kernel.state import COLUMNS, Buffers, Counter, Kernel, State, copy, equal, inner
+from pymc_mhext.kernel.state import (
+    COLUMNS,
+    Buffers,
+    Counter,
+    Kernel,
+    State,
+    UnitRecords,
+    copy,
+    equal,
+    inner,
+)
 from pymc_mhext.kernel.step_size import adapt_step_size, choose_step_size
 from pymc_mhext.kernel.transition import evaluate, transition
 from pymc_mhext.native.cache import cached_njit
@@ -66,16 +76,16 @@ def _advance(address: int, transitions: int, new_block: bool) -> bool:
         elif reason == Reason.NAN_DENSITY.value:
             counters[Counter.NANS.value] += 1
             copy(state.candidate, state.nan_example, len(state.candidate))
+        tries, successes = _count(move, reason)
         move.chosen += 1
-        if reason != Reason.SAME_STATE.value:
-            move.proposed += 1
-            move.accepted += accepted
-            if move.target_accept > 0 and step_size == move.step_size:
-                adapt_step_size(move, accepted, log[Column.LOG_RATIO.value])
+        move.proposed += tries
+        move.accepted += successes
+        if tries and move.target_accept > 0 and step_size == move.step_size:
+            adapt_step_size(move, accepted, log[Column.LOG_RATIO.value])
         if draw < len(buffers.states):
             if substep == 0:
                 _begin_draw(buffers, draw)
-            _tally(buffers, draw, move, log, logq)
+            _tally(buffers, draw, move, log, logq, tries, successes)
             if substep == kernel.steps - 1:
                 _end_draw(state, kernel, buffers, draw, log)
     return moved
@@ -87,6 +97,16 @@ def _choose_move(state: State, kernel: Kernel) -> int:
     if kernel.order[turn] >= 0:
         return kernel.order[turn]
     return pick(kernel.cumulative_probs, uniform(state.rng))
+
+
+@inner
+def _count(move: Any, reason: float) -> tuple[float, float]:
+    """How many candidates a transition tried, and how many it accepted."""
+    accepted = 1.0 * (reason == Reason.ACCEPTED.value)
+    if move.units and move.kind == Kind.ELEMENT.value:  # It stands for a transition of each.
+        counts = unpack(move.units, UnitRecords).records[-1]
+        return counts.proposed, accepted * counts.accepted
+    return 1.0 * (reason != Reason.SAME_STATE.value), accepted
 
 
 @inner
@@ -133,11 +153,13 @@ def _begin_draw(buffers: Buffers, draw: int) -> None:
 
 
 @inner
-def _tally(buffers: Buffers, draw: int, move: Any, log: Floats, logq: float) -> None:
+def _tally(
+    buffers: Buffers, draw: int, move: Any, log: Floats, logq: float, tries: float, successes: float
+) -> None:
     reason = log[Column.REASON.value]
     tally, weights = buffers.tallies[draw, move.tally_row], buffers.weights[draw]
-    tally[Tally.PROPOSED.value] += reason != Reason.SAME_STATE.value
-    tally[Tally.ACCEPTED.value] += reason == Reason.ACCEPTED.value
+    tally[Tally.PROPOSED.value] += tries
+    tally[Tally.ACCEPTED.value] += successes
     tally[Tally.NAN.value] += reason == Reason.NAN_DENSITY.value
     if move.kind != Kind.INDEPENDENCE.value:
         return

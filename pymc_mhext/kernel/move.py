@@ -32,6 +32,9 @@ class Move:
     multiscale: bool = False  # Whether to try much smaller and larger step sizes now and then.
     target_accept: float = 0.0  # What the step size is adapted to. Zero leaves it alone.
     sign_changes: float = 0.0  # How often the outcome has flipped while adapting, which damps it.
+    # A move of many units accepts or rejects each. It leaves their counts in `units`, as the last
+    # record's `proposed` and `accepted`. The other records hold the units' own step sizes.
+    units: np.ndarray | None = None
     # Totals since the chain was last told which moves to use.
     chosen: float = 0.0
     proposed: float = 0.0  # Candidates that differed from the state.

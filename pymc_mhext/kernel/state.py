@@ -19,7 +19,7 @@ LOG_JACOBIAN = Column.STEP_ORDER.value  # The kernel logs the state's here, unti
 # A `Move`, with its routines as addresses, and its rows in the tallies and in `State.jumps`.
 MOVE = np.dtype(
     [(name, np.int64) for name in ("address", "context", "reverse", "tally_row", "jump_row")]
-    + [(name, np.int64) for name in ("index", "kind", "multiscale")]
+    + [(name, np.int64) for name in ("index", "kind", "multiscale", "units")]
     + [(name, np.float64) for name in ("step_size", "min_step_size", "max_step_size")]
     + [(name, np.float64) for name in ("target_accept", "sign_changes", "last_outcome")]
     + [(name, np.float64) for name in ("chosen", "proposed", "accepted", "squared_jump")]
@@ -37,6 +37,12 @@ class Counter(IntEnum):
     CALLS = 2
     NANS = 3
     STALE = 4  # Whether the chain has moved since `values` was written.
+
+
+class UnitRecords(NamedTuple):
+    """What a move's ``units`` is the address of, unless it is zero."""
+
+    records: Moves
 
 
 class State(NamedTuple):

@@ -18,7 +18,7 @@ from pymc_mhext.latent.analysis import Latents, elements_of
 from pymc_mhext.latent.reduced import ReducedTarget, carried_target, hand_over, with_sweeps
 from pymc_mhext.latent.scores import Scores, fit_carriage, fit_directions
 from pymc_mhext.moves.carried import Carriage
-from pymc_mhext.moves.normal_walk import BEST_STEP
+from pymc_mhext.moves.normal_walk import best_acceptance
 from pymc_mhext.stats import Kind, Unsettled
 from pymc_mhext.target.variables import list_names
 from pymc_mhext.warmup.adaptive import AdaptiveWarmup
@@ -52,7 +52,7 @@ class AlternatingWarmup:
         self._probs: Floats | None = None
         self._trace: list[Floats] = []
         self._states: deque[Floats] = deque(maxlen=_STATES)
-        self._next_refit = _FIRST_REFIT
+        self._next_refit, self._gave_up = _FIRST_REFIT, False
         self._use_sweeps(exploring=True)
 
     def tuner(self, tune: int) -> Tuner:
@@ -61,8 +61,10 @@ class AlternatingWarmup:
         each = len(self._sweeps) + self._own_steps + _CYCLE_CALLS
         cycles = max(tune, _LEAST_CYCLES) if tune and whole else tune
         cycles = int(min(cycles, max(self._calls - chain.calls - each, 0) / each))
+        self._latents.aim_walks(best_acceptance(1))
         learning = self._learn(cycles)
         result = run_tuner(chain, learning) if whole else (yield from learning)
+        self._latents.aim_walks(0.0)
         yield Window(tune if whole else tune - cycles, 0)
         if self._latents.collapses:  # An evidence was expected, but these candidates give none.
             for move in self._moves:
@@ -73,6 +75,7 @@ class AlternatingWarmup:
             steps=self._steps or len(self._order) * (self._count_cycles() if whole else 1),
             choices=f"sweeps of {names}" + f", and then {result.choices}" * bool(result.choices),
             modes=0,
+            notes=f"Did not collapse {names}: its values spread too widely." * self._gave_up,
         )
 
     def _learn(self, cycles: int) -> Tuner:
@@ -141,14 +144,13 @@ class AlternatingWarmup:
     def _refit(self, states: Floats) -> None:
         latents = self._latents
         latents.drop_windows(states[-1])
+        self._gave_up = latents.collapses and latents.labels != self._shared.labels
         self._use_sweeps(exploring=len(self._trace) < _EXPLORING)
-        for units in latents.jumps:
-            units.step_sizes[:] = np.maximum(BEST_STEP * states[:, units.integers].std(axis=0), 1)
         if not latents.effects:
             return
         scores, everything = Scores(latents.structure, states), [*latents.effects, *latents.jumps]
         gradients = []
-        for units in everything:
+        for units in (units for units in everything if units.continuous.size):
             gradient, curvatures = scores.of_units(units)
             fit_directions(units, gradient, curvatures)
             gradients.append(gradient)

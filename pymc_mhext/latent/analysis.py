@@ -1,5 +1,6 @@
 """Deciding how each array of latent variables is updated."""
 
+from collections.abc import Callable
 from copy import copy, deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -29,9 +30,9 @@ from pymc_mhext.target.variables import is_circular, keeps_sum, list_names
 FEW = 6  # So few integers can be fitted together with the parameters.
 _MANY_EFFECTS = 100  # Fewer continuous elements than this are better fitted together,
 _SOME_EFFECTS = 25  # but beside so many, an array of this size is swept too.
-_MOST_COLOURS = 12
+_MOST_COLOURS, _EVALUATIONS_A_LAYER = 12, 3
 _JITTER = 0.3  # A default start has many zeros, which could hide a dependence from the check.
-_CHECKS = 3
+_CHECKS, _MOST_SWEEPS = 3, 40
 
 
 @dataclass
@@ -72,6 +73,11 @@ class Latents:
         own.effects, own.jumps = deepcopy(self.effects), deepcopy(self.jumps)
         return own
 
+    def aim_walks(self, acceptance: float) -> None:
+        """Adapt each integer's step size to this acceptance from now on. Zero freezes it."""
+        for units in self.jumps:
+            units.walks["target_accept"] = acceptance
+
     def drop_windows(self, state: Floats) -> None:
         """Leave to their walks any counts that are too large at this state."""
         before, self.labels = self.labels, []
@@ -103,26 +109,40 @@ class Latents:
 def find_latents(target: Target) -> tuple[Latents | None, str]:
     """What the structure allows, if anything, and in words what it does not."""
     integers, reals = _candidates(target)
-    if not integers and not reals:
-        return None, ""
-    latents, problem = None, ""
-    if target.calls_python or target.draws_noise:
-        problem = "the likelihood calls Python or draws random numbers"
-    else:
-        try:
-            structure = Structure(target, [*integers, *reals])
-        except Exception as error:  # A graph may hold any operation, and nothing needs the answer.
-            problem = f"the model's graph could not be read ({type(error).__name__})"
-        else:
-            latents = _arrange(structure, integers, reals)
-            if latents.handled and not _passes_check(latents):
-                latents, problem = None, "the density could not be confirmed as a sum of its terms"
+    latents, problem = _analyse(target, integers, reals, _arrange)
     obstacles = latents.obstacles if latents else dict.fromkeys(integers, problem)
     note = " ".join(
         f"Did not collapse {list_names(s for s in obstacles if obstacles[s] == reason)}: {reason}."
         for reason in dict.fromkeys(obstacles.values())
     )
     return (latents if latents and latents.handled else None), note
+
+
+def find_integer_walks(target: Target) -> Latents | None:
+    """The integers whose walks can be made all at once, as ``jumps``."""
+    latents, _ = _analyse(target, _candidates(target)[0], [], _arrange_walks)
+    return latents if latents and latents.handled else None
+
+
+def _analyse(
+    target: Target,
+    integers: list[Slot],
+    reals: list[Slot],
+    arrange: Callable[[Structure, list[Slot], list[Slot]], Latents],
+) -> tuple[Latents | None, str]:
+    """Moves that have passed their check, or else why there are none."""
+    if not integers and not reals:
+        return None, ""
+    if target.calls_python or target.draws_noise:
+        return None, "the likelihood calls Python or draws random numbers"
+    try:
+        structure = Structure(target, [*integers, *reals])
+    except Exception as error:  # A graph may hold any operation, and nothing needs the answer.
+        return None, f"the model's graph could not be read ({type(error).__name__})"
+    latents = arrange(structure, integers, reals)
+    if latents.handled and not _passes_check(latents):
+        return None, "the density could not be confirmed as the sum of its terms"
+    return latents, ""
 
 
 def _candidates(target: Target) -> tuple[list[Slot], list[Slot]]:
@@ -182,17 +202,32 @@ def _arrange(structure: Structure, integers: list[Slot], reals: list[Slot]) -> L
 def _add_layers(latents: Latents, slot: Slot, support: Support) -> None:
     """Update a variable in sets of independent elements, unless its forest is sure to serve."""
     structure, summed = latents.structure, slot in latents.summed
+    layers = [] if summed and support.certain else structure.colour(elements_of([slot]))
     if not summed:
         latents.obstacles[slot] = "too many values depend on each other, and not as a chain"
-    layers = [] if summed and support.certain else structure.colour(elements_of([slot]))
-    if len(layers) > min(_MOST_COLOURS, slot.size / 2) and not summed:
-        return
+        if not _are_few(layers, slot):
+            return
     latents.handled.append(slot)
     for layer in layers:
-        if not support.certain:  # A walk can reach any values that the list has missed.
-            latents.jumps.append(integer_units(structure, slot, layer))
-        if not summed and (forest := _plant(structure, {slot: support}, layer)) is not None:
+        forest = None if summed else _plant(structure, {slot: support}, layer)
+        if forest is not None:
             latents.labels.append(Labels(structure, forest))
+        if forest is None or not support.certain:  # A walk reaches what a list of values misses.
+            latents.jumps.append(integer_units(structure, slot, layer))
+
+
+def _arrange_walks(structure: Structure, integers: list[Slot], reals: list[Slot]) -> Latents:
+    latents = Latents(structure)
+    for slot in (slot for slot in integers if slot not in structure.linked):
+        if _are_few(layers := structure.colour(elements_of([slot])), slot):
+            latents.handled.append(slot)
+            latents.jumps += [integer_units(structure, slot, layer) for layer in layers]
+    return latents
+
+
+def _are_few(layers: list[Integers], slot: Slot) -> bool:
+    """Whether a move for each is cheaper than one for each element."""
+    return len(layers) <= min(_MOST_COLOURS, slot.size / _EVALUATIONS_A_LAYER)
 
 
 def _group(structure: Structure, slots: list[Slot]) -> list[list[Slot]]:
@@ -219,29 +254,25 @@ def _plant(
 
 def _passes_check(latents: Latents) -> bool:
     """Whether each move's Hastings term cancels the change in the whole density, as it should."""
-    target, rng = latents.structure.target, np.random.default_rng(0)
-    example, moves = latents.structure.example, latents.sweeps()
+    target, rng, moves = latents.structure.target, np.random.default_rng(0), latents.sweeps()
     tolerance = 1e-5 if pytensor.config.floatX == "float32" else 1e-9
+    reals = np.flatnonzero(~target.layout.integers)
     for jitter in (_JITTER, 0.0):
-        state = example.copy()
-        state[: target.layout.size] += ~target.layout.integers * rng.normal(
-            0, jitter, target.layout.size
-        )
-        for labels in latents.labels:
-            state = labels.redraw(state, rng)
-        if np.isfinite(logp := _log_density(target, state)):
-            break
-    else:
-        return False
-    for move in moves * _CHECKS:
-        candidate = state.copy()
-        [[forward, reverse]] = move.routine.over_rows(state[None], candidate[None], rng)
-        if np.isfinite(reverse):  # Or else a count is outside its window.
-            expected = logp + forward - reverse
+        state, checks = latents.structure.example.copy(), 0
+        state[reals] += rng.normal(0, jitter, len(reals))
+        logp = _log_density(target, state)
+        for move in moves * _MOST_SWEEPS:
+            candidate = state.copy()
+            [[forward, reverse]] = move.routine.over_rows(state[None], candidate[None], rng)
+            expected = float(logp) + float(forward) - float(reverse)
             state, logp = candidate, _log_density(target, candidate)
+            if not np.isfinite(expected):  # The sweeps must first mend an impossible start.
+                continue
             if not np.isclose(logp, expected, rtol=tolerance, atol=100 * tolerance):
                 return False
-    return True
+            if (checks := checks + 1) == _CHECKS * len(moves):
+                return True
+    return False
 
 
 def _log_density(target: Target, state: Floats) -> float:

@@ -3,7 +3,9 @@
 import numpy as np
 
 from pymc_mhext.arrays import Integers
+from pymc_mhext.kernel.state import MOVE
 from pymc_mhext.moves.block import Units
+from pymc_mhext.moves.normal_walk import LARGEST_INTEGER_STEP, SMALLEST_INTEGER_STEP
 from pymc_mhext.target import Slot
 from pymc_mhext.target.structure import Structure
 from pymc_mhext.target.variables import count_categories
@@ -58,11 +60,14 @@ def _units(
     table = np.zeros(present.shape, dtype=np.int64)
     table[present] = continuous[order]
     members = np.concatenate([continuous, integers])
+    walks = np.zeros(len(integers) + 1, dtype=MOVE)
+    walks["step_size"], walks["multiscale"] = 1.0, True
+    walks["min_step_size"], walks["max_step_size"] = SMALLEST_INTEGER_STEP, LARGEST_INTEGER_STEP
     return Units(
         continuous=np.where(present, table, table[:, :1]),
         directions=np.eye(sizes.max()) * present[:, None],
         integers=integers,
         categories=categories,
-        step_sizes=np.ones(len(integers)),
+        walks=walks,
         owners=structure.owners(members, np.concatenate([groups, np.arange(len(integers))])),
     )

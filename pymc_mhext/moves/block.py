@@ -11,13 +11,14 @@ matched at the new value, and so the continuous elements go where that value nee
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pymc_mhext.arrays import Floats, Integers, Matrices, Table
 from pymc_mhext.kernel.move import Move
-from pymc_mhext.kernel.state import copy, inner
+from pymc_mhext.kernel.state import Moves, copy, inner
+from pymc_mhext.kernel.step_size import adapt_step_size, choose_step_size
 from pymc_mhext.moves.sum_product import sum_by_owner
 from pymc_mhext.native.packing import unpack
 from pymc_mhext.native.routine import Pair, Rng, Routine, routine, run, uniform
@@ -29,8 +30,6 @@ from pymc_mhext.target.structure import Structure
 _WALK_SHARE, _EXPLORING_WALK_SHARE = 0.06, 0.5
 _SHORTEST_WALK, _LOG_WALK_RANGE = 0.15, 5.0  # Relative to the direction's length.
 _FLATTEST = 1e-8  # Any less curvature may be rounding error.
-_WIDE_SHARE = 0.2  # Of an integer's steps, which are then up to `_WIDEST` times as long.
-_WIDEST = 100.0
 
 
 class Units(NamedTuple):
@@ -39,8 +38,8 @@ class Units(NamedTuple):
     continuous: Table  # Places in the state. A shorter row repeats its first.
     directions: Matrices  # Of each line, with a length of about a standard deviation.
     integers: Integers  # The place of the integer that may change. Empty if units have none.
-    step_sizes: Floats  # Of that integer,
-    categories: int  # unless it has this many unordered values.
+    categories: int  # How many unordered values those have. With none, they take rounded steps
+    walks: Moves  # of these sizes. A last record counts the candidates of all the units.
     owners: Integers  # The unit of each term, or one more if it has none.
 
 
@@ -52,7 +51,7 @@ def block_move(structure: Structure, units: Units, exploring: bool = False) -> M
     arrays = _Arrays(units, share, structure.terms, values, np.zeros(size), _Work(*work))
     lines = units.continuous.shape[1]
     evaluations = lines * (7 if len(units.integers) else 5) or 1
-    return Move(Routine(_propose, arrays), Kind.BLOCK, cost=2.0 + evaluations)
+    return Move(Routine(_propose, arrays), Kind.BLOCK, cost=2.0 + evaluations, units=units.walks)
 
 
 class _Work(NamedTuple):
@@ -69,7 +68,7 @@ class _Work(NamedTuple):
     steps: Floats  # From the state to the candidate, along the line.
     jumps: Floats  # The same for its integer.
     log_hastings: Floats
-    walks: Floats  # Below one if it walks.
+    lots: Floats  # Below one if it walks.
     none: Floats
 
 
@@ -89,6 +88,8 @@ def _propose(x: Floats, y: Floats, context: int, rng: Rng, index: int, step_size
     run(arrays.terms, x, arrays.values, rng, 0, 0.0)
     sum_by_owner(arrays.values, arrays.units.owners, work.logps)
     reverse = work.logps[:-1].sum()
+    totals = arrays.units.walks[-1]
+    totals.proposed = totals.accepted = 0.0
     backwards = uniform(rng) < 0.5  # Either order is as likely, which makes the whole reversible.
     for turn in range(max(lines, 1)):
         _update(arrays, y, lines - 1 - turn if backwards else turn, rng)
@@ -99,13 +100,13 @@ def _propose(x: Floats, y: Floats, context: int, rng: Rng, index: int, step_size
 def _update(arrays: _Arrays, y: Floats, line: int, rng: Rng) -> None:
     """Propose a candidate for each unit, and accept or reject each."""
     units, work = arrays.units, arrays.work
-    count, lines = units.continuous.shape
+    (count, lines), totals = units.continuous.shape, units.walks[-1]
     for unit, element in enumerate(units.integers):
-        work.jumps[unit] = _jump(y[element], units.categories, units.step_sizes[unit], rng)
+        work.jumps[unit] = _jump(y[element], units.categories, units.walks[unit], rng)
     if lines:
         _match_normals(arrays, y, line, work.none, work.jumps, work.logps, rng)
         for unit in range(count):
-            work.walks[unit] = walk = uniform(rng) / arrays.walk_share
+            work.lots[unit] = walk = uniform(rng) / arrays.walk_share
             noise = rng.standard_normal()
             work.steps[unit] = work.means[unit] + noise / math.sqrt(work.precisions[unit])
             work.log_hastings[unit] = noise**2 / 2 - work.log_roots[unit]
@@ -117,12 +118,16 @@ def _update(arrays: _Arrays, y: Floats, line: int, rng: Rng) -> None:
         for unit in range(count):
             gap = work.steps[unit] + work.means[unit]
             back = work.log_roots[unit] - work.precisions[unit] * gap**2 / 2
-            work.log_hastings[unit] = (
-                0.0 if work.walks[unit] < 1 else work.log_hastings[unit] + back
-            )
+            work.log_hastings[unit] = 0.0 if work.lots[unit] < 1 else work.log_hastings[unit] + back
     for unit in range(count):
         log_ratio = work.trials[unit] - work.logps[unit] + work.log_hastings[unit]
-        if rng.standard_exponential() > -log_ratio:
+        accepted = rng.standard_exponential() > -log_ratio
+        if lines or work.jumps[unit]:
+            totals.proposed += 1
+            totals.accepted += accepted
+        if work.jumps[unit] and units.walks[unit].target_accept > 0:
+            adapt_step_size(units.walks[unit], accepted, log_ratio)
+        if accepted:
             work.logps[unit] = work.trials[unit]
         else:
             work.steps[unit] = work.jumps[unit] = 0.0
@@ -130,12 +135,11 @@ def _update(arrays: _Arrays, y: Floats, line: int, rng: Rng) -> None:
 
 
 @inner
-def _jump(value: float, categories: int, step_size: float, rng: Rng) -> float:
+def _jump(value: float, categories: int, walk: Any, rng: Rng) -> float:
     """A symmetric change in an integer."""
     if categories:
         return math.floor(uniform(rng) * categories) - value
-    wide = uniform(rng) / _WIDE_SHARE
-    return np.rint(step_size * (_WIDEST**wide if wide < 1 else 1.0) * rng.standard_normal())
+    return np.rint(choose_step_size(walk, rng) * rng.standard_normal())
 
 
 @inner

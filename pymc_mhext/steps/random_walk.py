@@ -8,6 +8,8 @@ import pymc as pm
 
 from pymc_mhext.chain import Chain
 from pymc_mhext.kernel.move import MoveInfo
+from pymc_mhext.latent.analysis import find_integer_walks
+from pymc_mhext.latent.walks import array_walks
 from pymc_mhext.proposals.checks import check_moves, off_surface
 from pymc_mhext.proposals.user import fingerprint
 from pymc_mhext.proposals.weighted import compile_moves, settings_of
@@ -173,12 +175,15 @@ class RandomWalkMH(MetropolisHastings):
         else:
             scales = read_scale(self._setting if self._given else 1.0, layout)
         scales = np.where(layout.integers, np.maximum(scales, _NARROWEST_INTEGER_STEP), scales)
+        latents = None if self._record else find_integer_walks(target)
 
         def tuner(chain: Chain, tune: int, disperse: bool, warmed: Any) -> Tuner:
             if disperse:
                 jitter_start(chain)
-            sweep = NormalSweep(chain, scales, chol, redraw_categories=not self._given)
-            steps = self._count * sweep_length(layout)
+            arrays = array_walks(latents, scales, not self._given) if latents else []
+            swept = latents.handled if latents else []
+            sweep = NormalSweep(chain, scales, chol, not self._given, swept, arrays)
+            steps = self._count * sweep.length
             if not self._adapt:
                 return sweep.fixed(tune, steps)
             cheap = layout.covers_model and not target.calls_python

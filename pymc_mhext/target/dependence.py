@@ -12,14 +12,16 @@ from operator import add
 
 import numpy as np
 from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.ops import DeepCopyOp, TypeCastingOp
 from pytensor.compile.rewriting import inline_ofg_node
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import toposort
+from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar.basic import Second
 from pytensor.tensor.basic import Alloc, ExtractDiag, Join, MakeVector, Split
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
-from pytensor.tensor.extra_ops import CumOp, Repeat
+from pytensor.tensor.extra_ops import CumOp, Repeat, SearchsortedOp
 from pytensor.tensor.math import Argmax
 from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, SpecifyShape
@@ -37,7 +39,7 @@ from pymc_mhext.target.example import Example, perform, reads_shape
 
 # An element that depends on more than this links them, which keeps the work linear in the size.
 _MOST_ELEMENTS = 32
-_SAME_ORDER = (Reshape, SpecifyShape, JoinDims, SplitDims)
+_SAME_ORDER = (Reshape, SpecifyShape, JoinDims, SplitDims, TypeCastingOp, DeepCopyOp, CheckAndRaise)
 _REARRANGING = (DimShuffle, Join, MakeVector, Split, Repeat, ExtractDiag)
 
 type Pattern = sparse.csr_array  # From each element of a tensor, in C order, to the state's.
@@ -97,7 +99,9 @@ class Dependence:
             if isinstance(op, Elemwise) or (isinstance(op, Alloc) and position == 0):
                 if position or not isinstance(getattr(op, "scalar_op", None), Second):
                     yield _broadcast(pattern, shape, example.shape(output))
-            elif isinstance(op, _SAME_ORDER) and position == 0:
+            elif (isinstance(op, SearchsortedOp) and position == 1) or (
+                isinstance(op, _SAME_ORDER) and position == 0
+            ):
                 yield pattern
             elif isinstance(op, _REARRANGING) and self._moves_as_data(node, position):
                 yield _take(pattern, self._rearrange(node, position)[output.index])
@@ -107,18 +111,18 @@ class Dependence:
                 yield _mix(pattern, shape, [op.axis])
             elif isinstance(op, Subtensor | AdvancedSubtensor) and self._has_fixed_shape(node):
                 yield self._index(node, position)
-            elif isinstance(op, IncSubtensor | AdvancedIncSubtensor) and self._is_fixed(node, 2):
+            elif isinstance(op, IncSubtensor | AdvancedIncSubtensor) and self._has_fixed_shape(
+                node
+            ):
                 yield self._update(node, position)
             elif _is_product(node):
                 yield self._multiply(node, position)
             else:
                 yield self._by_batch(node, position, output)
 
-    def _is_fixed(self, node: Apply, first: int) -> bool:
-        return not any(map(self._example.varies, node.inputs[first:]))
-
     def _moves_as_data(self, node: Apply, position: int) -> bool:
-        return isinstance(node.op, Join | MakeVector) or (not position and self._is_fixed(node, 1))
+        fixed = not any(map(self._example.varies, node.inputs[1:]))
+        return isinstance(node.op, Join | MakeVector) or (not position and fixed)
 
     def _rearrange(self, node: Apply, position: int) -> list[Integers]:
         """Run the operation on the input's numbering, which shows where each element goes."""
@@ -136,40 +140,50 @@ class Dependence:
 
     def _has_fixed_shape(self, node: Apply) -> bool:
         """Whether no slice or mask depends on the state."""
-        others = set(range(1, len(node.inputs))) - set(_index_axes(node))
+        others = set(range(_first_index(node), len(node.inputs))) - set(_index_axes(node))
         return not any(self._example.varies(node.inputs[position]) for position in others)
 
-    def _index(self, node: Apply, position: int) -> Pattern:
+    def _varying_axes(self, node: Apply) -> dict[int, int]:
         """An index that varies may pick any element along its axis, and is itself an influence."""
-        example, given = self._example, node.inputs[position]
+        return {p: a for p, a in _index_axes(node).items() if self._example.varies(node.inputs[p])}
+
+    def _pick(self, node: Apply, numbers: Integers | None = None, position: int = 0) -> Integers:
+        """For each element that the indices pick, its entry in ``numbers``, or else its place in
+        the index at ``position``. An index that varies counts as zero.
+        """
+        example, axes, first = self._example, self._varying_axes(node), _first_index(node)
         shape = list(example.shape(node.inputs[0]))
-        axes = {p: axis for p, axis in _index_axes(node).items() if example.varies(node.inputs[p])}
         values = [
             np.zeros(example.shape(index), int) if p in axes else example.value(index)
-            for p, index in enumerate(node.inputs[1:], 1)
+            for p, index in enumerate(node.inputs[first:], first)
         ]
-        if position:
-            axis, values[position - 1] = axes[position], _numbering(example.shape(given))
-            shape[axis] = example.size(given)
-            pattern = self.patterns[given]
+        if numbers is None:
+            axis, index = axes[position], node.inputs[position]
+            values[position - first] = _numbering(example.shape(index))
+            shape[axis] = example.size(index)
             numbers = np.arange(shape[axis]).reshape(-1, *[1] * (len(shape) - axis - 1))
-        else:
-            pattern = _merge(self.patterns[given], tuple(shape), list(axes.values()))
-            numbers = _numbering([1 if a in axes.values() else n for a, n in enumerate(shape)])
-        where = unflatten_index_variables(values, node.op.idx_list)
-        return _take(pattern, np.broadcast_to(numbers, shape)[tuple(where)])
+        return np.broadcast_to(numbers, shape)[unflatten_index_variables(values, node.op.idx_list)]
+
+    def _index(self, node: Apply, position: int) -> Pattern:
+        pattern, shape = self.patterns[node.inputs[position]], self._example.shape(node.inputs[0])
+        if position:
+            return _take(pattern, self._pick(node, position=position))
+        axes = list(self._varying_axes(node).values())
+        return _take(_merge(pattern, shape, axes), self._pick(node, _numbering(_kept(shape, axes))))
 
     def _update(self, node: Apply, position: int) -> Pattern:
-        example, given = self._example, node.inputs[position]
-        values = [example.value(index) for index in node.inputs[2:]]
-        numbers = _numbering(example.shape(node.inputs[0]))
-        where = tuple(unflatten_index_variables(values, node.op.idx_list))
-        if position:
-            sources = np.broadcast_to(_numbering(example.shape(given)), numbers[where].shape)
-            return _scatter(self.patterns[given], sources, numbers[where], numbers.size)
-        if node.op.set_instead_of_inc:
-            numbers[where] = -1
-        return _take(self.patterns[given], numbers)
+        given, shape = node.inputs[position], self._example.shape(node.inputs[0])
+        axes, numbers = list(self._varying_axes(node).values()), _numbering(shape)
+        targets = self._pick(node, numbers)
+        if position == 0:
+            if node.op.set_instead_of_inc and not axes:
+                numbers.flat[targets] = -1
+            return _take(self.patterns[given], numbers)
+        if position == 1:
+            sources = np.broadcast_to(_numbering(self._example.shape(given)), np.shape(targets))
+        else:
+            sources = self._pick(node, position=position)
+        return _mix(_scatter(self.patterns[given], sources, targets, numbers.size), shape, axes)
 
     def _multiply(self, node: Apply, position: int) -> Pattern:
         """A product of matrices, in which a constant zero passes nothing on."""
@@ -197,15 +211,19 @@ class Dependence:
 
 def _index_axes(node: Apply) -> dict[int, int]:
     """For each input of an indexing node that is an integer index, the axis that it picks from."""
-    axes, axis = {}, 0
+    axes, axis, first = {}, 0, _first_index(node)
     for entry in node.op.idx_list:
         if isinstance(entry, slice):
             axis += 1
-        elif (index := node.inputs[1 + entry]).type.dtype == "bool":
+        elif (index := node.inputs[first + entry]).type.dtype == "bool":
             axis += index.type.ndim
         else:
-            axes[1 + entry], axis = axis, axis + 1
+            axes[first + entry], axis = axis, axis + 1
     return axes
+
+
+def _first_index(node: Apply) -> int:
+    return 2 if isinstance(node.op, IncSubtensor | AdvancedIncSubtensor) else 1
 
 
 class _Linked(Exception):
@@ -251,7 +269,7 @@ def _broadcast(pattern: Pattern, shape: Shape, result: Shape) -> Pattern:
 
 def _merge(pattern: Pattern, shape: Shape, axes: Sequence[int] | None) -> Pattern:
     """The pattern of a reduction over these axes, or over all."""
-    kept = [1 if axes is None or axis in axes else n for axis, n in enumerate(shape)]
+    kept = _kept(shape, range(len(shape)) if axes is None else axes)
     if math.prod(kept) == math.prod(shape):
         return pattern
     targets = np.broadcast_to(_numbering(kept), shape)
@@ -259,5 +277,8 @@ def _merge(pattern: Pattern, shape: Shape, axes: Sequence[int] | None) -> Patter
 
 
 def _mix(pattern: Pattern, shape: Shape, axes: Sequence[int]) -> Pattern:
-    kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
-    return _broadcast(_merge(pattern, shape, axes), kept, shape)
+    return _broadcast(_merge(pattern, shape, axes), _kept(shape, axes), shape)
+
+
+def _kept(shape: Shape, axes: Sequence[int]) -> Shape:
+    return tuple(1 if axis in axes else length for axis, length in enumerate(shape))

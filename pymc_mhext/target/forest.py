@@ -45,6 +45,7 @@ def plant(
     """The forest that needs the fewest evaluations. None if every one needs too many."""
     groups, counts = structure.components(elements), np.isinf(lengths)
     affordable = min(_MOST_ROWS, _FEW_ROWS + _ROWS_FOR_AN_ELEMENT * len(elements))
+    affordable = max(affordable, int(min(lengths.max(), _WIDEST_WINDOW)))  # As for any count.
     as_nodes = np.exp2(min(np.bincount(groups, np.log2(np.where(counts, 1, lengths))).max(), 60))
     if counts.any():
         fits = (

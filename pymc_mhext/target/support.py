@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.op import RandomVariable
 
 from pymc_mhext.arrays import Flags, Floats
 from pymc_mhext.target.layout import Slot
@@ -30,17 +31,23 @@ def find_support(structure: Structure, slot: Slot) -> Support | None:
     if categories := count_categories(variable):
         return Support(np.zeros(slot.size), categories, certain=True)
     parents = set(model.free_RVs) & set(ancestors(variable.owner.inputs, blockers=model.free_RVs))
-    if family(variable) == "discrete_uniform" and parents:
-        return None
-    may_end = family(variable) not in _COUNTS or (
-        family(variable) == "binomial" and not any(map(is_integer, parents))
-    )
+    name = family(variable).removeprefix("truncated_")
+    if name == "discrete_uniform" and isinstance(variable.owner.op, RandomVariable):
+        return None if parents else _uniform_support(slot)
+    may_end = name not in _COUNTS or (name == "binomial" and not any(map(is_integer, parents)))
     if may_end:
         own, values = structure.prior_terms(slot), np.arange(-_FURTHEST_LABEL, _FURTHEST_LABEL + 1)
         allowed = values[[_allows(structure, slot, value, own).any() for value in values.tolist()]]
         if len(allowed) and abs(allowed).max() < _FURTHEST_LABEL:
             return Support(np.full(slot.size, float(allowed[0])), float(np.ptp(allowed) + 1), False)
-    return _count_support(structure, slot) if family(variable) in _COUNTS else None
+    return _count_support(structure, slot) if name in _COUNTS else None
+
+
+def _uniform_support(slot: Slot) -> Support:
+    node = slot.variable.owner
+    lower, upper = (bound.eval(mode="FAST_COMPILE") for bound in node.op.dist_params(node))
+    lowest = np.broadcast_to(lower, slot.shape).ravel().astype(float)
+    return Support(lowest, float(np.max(upper - lower) + 1), certain=True)
 
 
 def _count_support(structure: Structure, slot: Slot) -> Support | None:

@@ -3,15 +3,17 @@
 Each element finds its own step size first, since they may differ by many orders of magnitude.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from pymc_mhext.approximation.covariance import effective_size, regularised_cholesky
 from pymc_mhext.arrays import Flags, Floats
 from pymc_mhext.chain import Chain
-from pymc_mhext.kernel.move import MoveInfo
+from pymc_mhext.kernel.move import Move, MoveInfo
 from pymc_mhext.moves.normal_walk import BEST_STEP, best_acceptance, element_walks, joint_walk
 from pymc_mhext.stats import Kind
-from pymc_mhext.target import Layout
+from pymc_mhext.target import Layout, Slot
 from pymc_mhext.warmup.adapter import Adapter, WindowSummary
 from pymc_mhext.warmup.schedule import Schedule, Windows
 from pymc_mhext.warmup.single_site import NOISY_ACCEPTANCE, integer_walks
@@ -26,15 +28,26 @@ _FEWEST_MOVES = 5  # In a window whose spread is believed, where the likelihood 
 
 
 class NormalSweep:
-    """A joint normal step on the continuous elements, then a step on each integer in turn."""
+    """A joint normal step on the continuous elements, then a step on each integer in turn.
+
+    The steps of the integers in ``swept`` are made by ``arrays``, many to a transition.
+    """
 
     def __init__(
-        self, chain: Chain, scales: Floats, chol: Floats | None, redraw_categories: bool
+        self,
+        chain: Chain,
+        scales: Floats,
+        chol: Floats | None,
+        redraw_categories: bool,
+        swept: Sequence[Slot] = (),
+        arrays: Sequence[Move] = (),
     ) -> None:
         self._chain, layout = chain, chain.layout
         self._joint = _Covariance(chain, scales[~layout.integers] if chol is None else chol)
-        self._integers = Adapter(chain, integer_walks(layout, scales, redraw_categories))
-        self._adapters = [self._joint, self._integers]
+        self._integers = Adapter(chain, integer_walks(layout, scales, redraw_categories, swept))
+        self._arrays = Adapter(chain, arrays)
+        self._adapters = [self._joint, self._integers, self._arrays]
+        self.length = sum(len(adapter.moves) for adapter in self._adapters)
 
     def fixed(self, tune: int, steps: int) -> Tuner:
         """Leave the walk exactly as it was given."""
@@ -48,6 +61,7 @@ class NormalSweep:
             move.target_accept = self._single_acceptance
         for move in self._joint.moves:
             move.target_accept = 0.0 if chain.noisy else best_acceptance(dim)
+        self._aim_arrays(self._single_acceptance)
         schedule = Schedule(chain, draws=tune, steps=steps)
         unseen = min(_UNSEEN + _UNSEEN_AN_ENTRY * dim**2, _MOST_UNSEEN)
         if cheap and dim > 1 and 0 < tune * steps < unseen:
@@ -55,7 +69,13 @@ class NormalSweep:
         elif dim > 1 or (dim and chain.noisy):
             yield from self._learn(schedule, tune * steps)
         yield from schedule.finish(self._adapters, steps)
+        self._aim_arrays(0.0)
         return WarmupResult(steps)
+
+    def _aim_arrays(self, acceptance: float) -> None:
+        for move in self._arrays.moves:
+            assert move.units is not None
+            move.units["target_accept"] = acceptance
 
     @property
     def _single_acceptance(self) -> float:
@@ -63,16 +83,16 @@ class NormalSweep:
 
     def _learn(self, schedule: Schedule, transitions: int) -> Windows[None]:
         layout, joint = self._chain.layout, self._joint
-        if _SINGLES * transitions < _SINGLE_TRIES * layout.size:
+        if _SINGLES * transitions < _SINGLE_TRIES * (len(joint.elements) + self.length - 1):
             return
         singles = element_walks(joint.elements, joint.scales, layout.integers, layout.angles)
         for move in singles:
             move.target_accept = self._single_acceptance
         yield from schedule.window(
-            [Adapter(self._chain, singles), self._integers], _SINGLES * transitions
+            [Adapter(self._chain, singles), *self._adapters[1:]], _SINGLES * transitions
         )
         joint.use(np.diag([move.step_size / np.sqrt(len(singles)) for move in singles]))
-        first = max(int(_FIRST_WINDOW * transitions), 10 * sweep_length(layout))
+        first = max(int(_FIRST_WINDOW * transitions), 10 * self.length)
         yield from schedule.expand(self._adapters, first, total=_COVARIANCE * transitions)
 
 

@@ -1,5 +1,7 @@
 """A move for each element alone (Metropolis-within-Gibbs): slow, but it needs no fit."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from pymc_mhext.arrays import Floats
@@ -8,14 +10,14 @@ from pymc_mhext.kernel.move import Move, MoveInfo
 from pymc_mhext.moves.discrete import redraws, transfers
 from pymc_mhext.moves.normal_walk import BEST_STEP, best_acceptance, element_walks
 from pymc_mhext.stats import Kind
-from pymc_mhext.target import Layout
+from pymc_mhext.target import Layout, Slot
 from pymc_mhext.target.variables import count_categories, keeps_sum
 from pymc_mhext.warmup.adapter import Adapter, Survey, WindowSummary
 
 # Noise rejects even the smallest step, so a usual target would shrink it for ever. A low one finds
 # the order of magnitude, and the spread of the states does the rest.
 NOISY_ACCEPTANCE = 0.1
-_MOST_REDRAWN = 30  # Among more categories, a uniform draw is too seldom accepted.
+MOST_REDRAWN = 30  # Among more categories, a uniform draw is too seldom accepted.
 _SETTLED = 4.0  # Sign changes to credit a step size that comes from a fit.
 
 
@@ -57,16 +59,18 @@ class SingleSite(Adapter):
                     move.step_size = min(max(move.step_size, 1.0), BEST_STEP)
 
 
-def integer_walks(layout: Layout, scales: Floats, redraw_categories: bool = False) -> list[Move]:
+def integer_walks(
+    layout: Layout, scales: Floats, redraw_categories: bool = False, skip: Sequence[Slot] = ()
+) -> list[Move]:
     """One move for each integer element: a rounded step, or a transfer where the sum is fixed.
 
     Categories have no order, so a tuned step could settle on one and never reach a distant other.
     """
     moves = []
-    for slot in layout.slots:
+    for slot in (slot for slot in layout.slots if slot not in skip):
         if keeps_sum(slot.variable):
             moves += transfers(slot, scales[slot.span])
-        elif redraw_categories and 0 < (count := count_categories(slot.variable)) <= _MOST_REDRAWN:
+        elif redraw_categories and 0 < (count := count_categories(slot.variable)) <= MOST_REDRAWN:
             moves += redraws(slot, count)
         elif slot.integer:
             elements = np.arange(slot.start, slot.span.stop)
