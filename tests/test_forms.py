@@ -33,11 +33,18 @@ def order():
 
 
 @cache
+def counts():
+    with pm.Model() as model:
+        pm.Poisson("k", 5, shape=15)
+    return model
+
+
+@cache
 def starts(model):
     rng = np.random.default_rng(1)
     if model is triple:
-        return exact_points(model(), {"v": rng.normal(np.arange(3), 1, (3000, 3))})
-    return exact_points(model(), models.exact_draws(model, rng, 3000))
+        return exact_points(model(), {"v": rng.normal(np.arange(3), 1, (2000, 3))})
+    return exact_points(model(), models.exact_draws(model, rng, 2000))
 
 
 def walk(model, proposal, vars=None, **options):
@@ -99,8 +106,8 @@ def one_element(claimed_sd, size=3):
 
 
 def swap(rng, x):
-    i, j = rng.choice(len(x), 2, replace=False)
-    x[[i, j]] = x[[j, i]]
+    i, j = divmod(int(rng.random() * len(x) ** 2), len(x))
+    x[i], x[j] = x[j], x[i]
     return x
 
 
@@ -283,6 +290,14 @@ def gibbs_object(power):
     )
 
 
+def nudge(up):
+    def draw(rng, k):
+        k[rng.integers(len(k))] += 1 if rng.random() < up else -1
+        return k
+
+    return Written(draw, lambda y, k: 0.0)
+
+
 def along(direction):
     return Written(
         lambda rng, v: v + rng.normal() * np.array(direction), lambda y, v: -((y - v)[0] ** 2) / 2
@@ -303,6 +318,7 @@ RIGHT_AND_WRONG = {
         "^Move 2 of 2: .*not the density",
     ),
     "swap": (order, None, CONSTANT_SWAP, Written(to_front, lambda y, x: 0.0), "steps back"),
+    "one integer": (counts, None, nudge(0.5), nudge(0.7), "not the density"),
     "lines": (
         triple,
         None,
@@ -372,6 +388,7 @@ MISTAKES = [
     (normal, lambda x: x + np.random.normal(), {}, OUTSIDE),  # noqa: NPY002
     (normal, lambda x: x + np.random.normal(), {"symmetric": True}, OUTSIDE),  # noqa: NPY002
     (normal, lambda x: OWN.normal(x), {}, OUTSIDE),
+    (triple, lambda v: v + np.random.normal(size=len(v)), {}, OUTSIDE),  # noqa: NPY002
     (normal, lambda x: stats.norm.rvs(x), {}, OUTSIDE),
     (normal, lambda x: pm.Normal.dist(x, OWN.random()), {}, OUTSIDE),
     (count, lambda k: k + random.choice([-1, 1]), {"symmetric": True}, OUTSIDE),

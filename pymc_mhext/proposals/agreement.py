@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_mhext.arrays import Floats
-from pymc_mhext.proposals.trial import Trial
+from pymc_mhext.proposals.trial import NEGLIGIBLE, Trial
 
 _FIRST_ROUND = 3000  # Draws, over all the states that are tried.
 _ROUND_NUMBERS = 2**21  # A large model gets fewer draws, to bound the memory.
@@ -19,6 +19,9 @@ _ROUNDS = 5  # Each doubles the draws so far.
 _MOST_TOP_UPS = 20  # Further batches, where few draws fall in the support.
 _LARGEST_FIT = 60  # Dimensions in which the pilot gives a usable covariance.
 _FREQUENT = 0.05  # The share of draws at which one round can tell a step from its reverse.
+_OUTLIER = 6  # Spreads from the centre, beyond which a heavy tail would spoil a normal fit.
+# The summaries are bounded, or a few draws from a heavy tail would take all of the tests' power.
+_FEATURE_BOUND, _LOGQ_SCALE = 3, 8
 _MOST_RARE = 3  # Rarer steps that are followed up from each state, for gross faults alone.
 
 # A matrix with a row for each draw and a column for each test, and what a failure would mean.
@@ -115,21 +118,33 @@ def _changes_under_metropolis(trial: Trial, draws: Floats, logq: Floats) -> Floa
         accepted = trial.accept(logq_moved - logq_after + log_hastings)
         after[accepted], logq_after[accepted] = moved[accepted], logq_moved[accepted]
     changes = _features(trial, after) - _features(trial, draws)
-    return np.nan_to_num(np.column_stack([changes, np.tanh((logq_after - logq) / 8)]))
+    return np.nan_to_num(np.column_stack([changes, np.tanh((logq_after - logq) / _LOGQ_SCALE)]))
 
 
 def _redraw(trial: Trial, draws: Floats) -> tuple[Floats, Floats | float]:
     """Draw afresh from a normal fitted to the pilot, within the subspace that the pilot fills."""
-    pilot = trial.pilot[(abs(trial.pilot - trial.centre) < 6 * trial.spread).all(axis=1)]
+    if trial.partial and trial.integers.all():
+        return _pick_again(trial, draws)
+    pilot = trial.pilot[(abs(trial.pilot - trial.centre) < _OUTLIER * trial.spread).all(axis=1)]
     if trial.integers.any() or trial.partial or draws.shape[1] > min(_LARGEST_FIT, len(pilot) / 4):
         return _shift(trial, draws)
     mean = pilot.mean(axis=0)
     _, sizes, axes = np.linalg.svd((pilot - mean) / trial.spread, full_matrices=False)
-    kept = sizes > 1e-5 * sizes[0]
+    kept = sizes > NEGLIGIBLE * sizes[0]
     sizes, axes = sizes[kept] / np.sqrt(len(pilot)), axes[kept]
     old = (draws - mean) / trial.spread @ axes.T / sizes
     new = trial.rng.standard_normal(old.shape)
     return draws + (new - old) * sizes @ axes * trial.spread, (new**2 - old**2).sum(axis=1) / 2
+
+
+def _pick_again(trial: Trial, draws: Floats) -> tuple[Floats, float]:
+    """Among the pilot's own steps, pick one uniformly, if they are most of those that are taken."""
+    known = {row.tobytes(): row for row in trial.pilot}
+    if 2 * len(known) > len(trial.pilot):
+        return _shift(trial, draws)
+    among = np.array([row.tobytes() in known for row in draws], dtype=bool)
+    picked = trial.rng.choice(np.array(list(known.values())), len(draws))
+    return np.where(among[:, None], picked, draws), 0.0
 
 
 def _shift(trial: Trial, draws: Floats) -> tuple[Floats, float]:
@@ -166,7 +181,7 @@ def _shrink(dimension: Floats | int) -> Floats:
 
 def _features(trial: Trial, draws: Floats) -> Floats:
     """Bounded summaries of location and spread, for each element and overall."""
-    z = np.clip((draws - trial.centre) / trial.spread, -3, 3)
+    z = np.clip((draws - trial.centre) / trial.spread, -_FEATURE_BOUND, _FEATURE_BOUND)
     if z.shape[1] == 1:
         return np.column_stack([z, z**2])
     total = z.sum(axis=1)
@@ -204,20 +219,20 @@ def frequent_candidates(trial: Trial, rare: int = 0) -> Floats:
 
 def _reversal_tests(trials: Sequence[Trial]) -> Callable[[int], Differences]:
     """A frequent candidate must lead back just as often, after the claimed correction."""
-    pairs = [
-        (trial, state)
-        for trial in trials
-        for state in trial.states(frequent_candidates(trial, _MOST_RARE))
-        if not np.array_equal(state, trial.state)
+    goals = [
+        [s for s in t.states(frequent_candidates(t, _MOST_RARE)) if not np.array_equal(s, t.state)]
+        for t in trials
     ]
 
-    def arrivals(trial: Trial, origin: Floats, goal: Floats, size: int) -> Floats:
-        candidates = trial.proposal.sample(np.tile(origin, (size, 1)), trial.rng)
+    def draw(trial: Trial, origin: Floats, size: int) -> Floats:
+        return trial.proposal.sample(np.tile(origin, (size, 1)), trial.rng)
+
+    def arrivals(trial: Trial, origin: Floats, goal: Floats, candidates: Floats) -> Floats:
         close = (abs(candidates - goal) <= 1e-5 * abs(goal - origin).max()).all(axis=1)
         if not trial.symmetric:
             ends = np.array([goal, origin])
             there, back = trial.proposal.logpdf(ends, ends[::-1].copy(), trial.rng)
-            close &= trial.accept(np.full(size, back - there))
+            close &= trial.accept(np.full(len(close), back - there))
         return close[:, None].astype(float)
 
     def lopsided(trial: Trial, there: Floats) -> Callable[[], str]:
@@ -232,8 +247,11 @@ def _reversal_tests(trials: Sequence[Trial]) -> Callable[[int], Differences]:
         )
 
     def gather(size: int) -> Differences:
-        for trial, there in pairs:
-            out = arrivals(trial, trial.state, there, size)
-            yield out - arrivals(trial, there, trial.state, size), lopsided(trial, there)
+        for trial, own in zip(trials, goals, strict=True):
+            outward = draw(trial, trial.state, size * bool(own))
+            for there in own:
+                out = arrivals(trial, trial.state, there, outward)
+                back = arrivals(trial, there, trial.state, draw(trial, there, size))
+                yield out - back, lopsided(trial, there)
 
     return gather

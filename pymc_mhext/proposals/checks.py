@@ -18,6 +18,7 @@ _STRAY_SHARE = 0.1  # Of a proposal's own draws, at which rounding may make its 
 _FEWEST_REPEATS = 5  # In the pilot, for a point mass.
 _SIZE_CONTRAST = 8.0  # A step size is tried this many times smaller, and larger.
 _VOLUME_SEEDS = 8  # Choices of a rule, such as which pair to swap, whose Jacobian is measured.
+_VOLUME_CHANGES = (1e-3, 9.0)  # In logs. Less is rounding, and more is a jump in the rule.
 _LARGEST_JACOBIAN = 50  # Elements. Each costs a call for each of those choices.
 
 
@@ -109,7 +110,7 @@ def _find_atom(draws: Floats) -> float | None:
 
 def _check_step_size(trial: Trial, move: UserMove) -> None:
     """Tuning shrinks it when too few candidates are accepted, which must make them more timid."""
-    proposal, states = trial.proposal, np.tile(trial.state, (100, 1))
+    proposal, states = trial.proposal, np.tile(trial.state, (len(trial.pilot) // 5, 1))
     if proposal.step_size is None or not move.target_accept:
         return
     jumps = []
@@ -144,8 +145,7 @@ def _is_choice(trial: Trial) -> bool:
     if not trial.integers.all():
         return False
     chosen = len(np.unique(trial.pilot[trial.inside(trial.pilot)], axis=0))
-    few = len(frequent_candidates(trial)) == chosen or trial.partial
-    return few and _find_asymmetry(trial) is None
+    return len(frequent_candidates(trial)) == chosen and _find_asymmetry(trial) is None
 
 
 def _check_volume(trial: Trial) -> None:
@@ -168,7 +168,7 @@ def _check_volume(trial: Trial) -> None:
             )
             if (drawn == rules).all(axis=1).any() and (drawn != trial.current).any():
                 factor = abs(np.linalg.det((beside - drawn)[:, real] / nudges[:, None]))
-        if 1e-3 < abs(np.log(factor or 1.0)) < np.log(1e4):  # Any more is a jump in the rule.
+        if _VOLUME_CHANGES[0] < abs(np.log(factor or 1.0)) < _VOLUME_CHANGES[1]:
             raise trial.refusal(
                 f"is not symmetric: {trial.where}, a step that has no noise changes volume by a "
                 f"factor of {factor:.3g}, and that Jacobian would be left out. For a change of "

@@ -63,8 +63,8 @@ def _independent(given: Any, slots: Sequence[Slot], layout: Layout) -> UserPropo
     raise TypeError(
         f"{label_of(slots)} must be a PyMC distribution such as pm.Normal.dist(0, 1), a frozen "
         f"SciPy one, or an object with sample(rng) and logpdf(x), not {given!r:.80}. An earlier "
-        "run cannot go inside a dict, and a proposal that depends on the current value belongs in "
-        "RandomWalkMH."
+        "run cannot go inside a dict, and a proposal that is a function, of the current value or "
+        "of other variables, belongs in RandomWalkMH."
     )
 
 

@@ -21,6 +21,7 @@ from pymc_mhext.proposals.user import (
 from pymc_mhext.target import Slot
 
 _BATCH = 1024  # A SciPy call costs about 50 µs, however few numbers it handles.
+_MOST_KNOWN = 8 * _BATCH  # Densities kept for the way back. A forgotten one costs a SciPy call.
 _TIME = int(Counter.TIME)
 # SciPy wraps these families' draws onto a fixed turn of the circle, but not their densities.
 _WRAPPED = {"vonmises": -np.pi, "vonmises_line": -np.pi, "wrapcauchy": 0.0}
@@ -152,7 +153,7 @@ class _Stream:
         number, row = divmod(int(self._counters[_TIME]), _BATCH)
         rows, logq = self._batch(number)
         y[self._span] = rows[row]
-        if len(self._known) > 8 * _BATCH:
+        if len(self._known) > _MOST_KNOWN:
             self._known.clear()
         self._known[rows[row].tobytes()] = logq[row]
         return 0.0, 0.0

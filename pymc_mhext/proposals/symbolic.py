@@ -1,5 +1,6 @@
 """A proposal that is a PyMC distribution or random expression, compiled with the model."""
 
+import re
 import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,11 +10,13 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from pymc.distributions.custom import CustomDistRV
+from pymc.distributions.discrete import DiscreteUniformRV
 from pymc.distributions.shape_utils import change_dist_size
 from pymc.model.core import BlockModelAccess
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.replace import graph_replace, vectorize_graph
 from pytensor.graph.traversal import ancestors, graph_inputs
+from pytensor.tensor.random.basic import IntegersRV
 from pytensor.tensor.random.op import RandomVariable
 
 from pymc_mhext.native.graphs import compile_graph
@@ -54,6 +57,7 @@ from pymc_mhext.target.layout import as_tensor, join
 
 # Calls to a function that shows no noise. A NumPy coin would agree in all once in a million.
 _REPEATED_CALLS = 20
+_NUMPY_NOISE = re.compile(r"\b(np|numpy)[./\\]random\b|\.rvs\(")  # In a traceback.
 _FOR_NUMPY = "For NumPy or SciPy code, write an object with sample and logpdf methods."
 _OTHER_WAYS = (
     "Write it as a distribution, or as an object with sample and logpdf methods. If a step and "
@@ -183,10 +187,8 @@ def _call(call: Callable[[], Any], slots: Sequence[Slot]) -> list[Variable]:
         try:
             result = call()
         except Exception as error:
-            files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
-            if any(
-                p in f.replace("\\", "/") for f in files for p in ("numpy/random", "scipy/stats")
-            ):
+            frames = traceback.extract_tb(error.__traceback__)
+            if any(_NUMPY_NOISE.search(f"{frame.filename} {frame.line}") for frame in frames):
                 raise _draws_outside_pymc(slots) from error
             error.add_note(f"{label_of(slots)} is called with symbolic values. {_FOR_NUMPY}")
             raise
@@ -239,9 +241,19 @@ def _compile(
             raise ValueError(
                 f"{label_of(slots)} has no density that pm.logp can derive. {_OTHER_WAYS}"
             ) from error
-    draw = link(writes=join(candidates), at=span.start)
+    draw = link(writes=_with_compiled_draws(join(candidates)), at=span.start)
     custom = any(isinstance(variable.owner.op, CustomDistRV) for variable in noise_in(candidates))
     plain = all(isinstance(piece.expression.owner_op, RandomVariable) for piece in pieces)
     return UserProposal(
         slots, draw, logq, plain and not custom, not custom, candidates, kept=kept[span]
     )
+
+
+def _with_compiled_draws(graph: Variable) -> Variable:
+    """PyMC draws a uniform integer, as for an index, through SciPy, which takes 100 µs."""
+    while slow := [v for v in noise_in([graph]) if isinstance(v.owner.op, DiscreteUniformRV)]:
+        rng, size, lower, upper = slow[0].owner.inputs
+        fast = IntegersRV().make_node(rng, size, lower.astype("int64"), upper.astype("int64") + 1)
+        outputs = zip(slow[0].owner.outputs, fast.outputs, strict=True)
+        graph = graph_replace(graph, dict(outputs), strict=False)
+    return graph

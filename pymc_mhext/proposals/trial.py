@@ -22,7 +22,7 @@ _INTEGER_REACHES = np.arange(64, 0, -1)
 # Multiples of the first step size. Not one, where a variance and a standard deviation look alike.
 _STEP_SIZES = 0.6 * 0.25 ** np.arange(10)
 _FEW = 32  # Draws that show whether a step size keeps candidates in the support.
-_NEGLIGIBLE = 1e-5  # A direction with less of the largest spread is one that no draw takes.
+NEGLIGIBLE = 1e-5  # A direction with less of the largest spread is one that no draw takes.
 
 
 class Trial:
@@ -57,7 +57,6 @@ class Trial:
             and len(moving) > 0
             and not (moving[:, ~self.integers].all() and moving.all(axis=1).any())
         )
-        self._most_changes = self.changed.sum(axis=1).max() if self.partial else len(self.current)
 
     @cached_property
     def centre(self) -> Floats:
@@ -73,10 +72,10 @@ class Trial:
     def flat(self) -> bool:
         """Whether its continuous draws stay in a subspace, as on a simplex or along a line."""
         draws = ((self.pilot - self.centre) / self.spread)[:, ~self.integers]
-        draws = draws[(abs(draws) < 1 / np.sqrt(_NEGLIGIBLE)).all(axis=1)]
+        draws = draws[(abs(draws) < 1 / np.sqrt(NEGLIGIBLE)).all(axis=1)]
         if not 1 < draws.shape[1] < len(draws) or self.partial:
             return False
-        return np.linalg.matrix_rank(draws - draws[0], rtol=_NEGLIGIBLE) < draws.shape[1]
+        return np.linalg.matrix_rank(draws - draws[0], rtol=NEGLIGIBLE) < draws.shape[1]
 
     @cached_property
     def rearranges(self) -> bool:
@@ -114,7 +113,10 @@ class Trial:
         changes = (draws != self.current).sum(axis=1)
         if self.partial or not self.integers.all():  # Staying put is harmless, however unlikely.
             inside &= changes > 0
-        inside &= changes <= self._most_changes  # Its logpdf need not know of other kinds of step.
+        if self.partial:  # Its logpdf need not know of kinds of step that it never takes.
+            inside &= np.isin(changes, self.changed.sum(axis=1))
+            steps, seen = ((rows - self.current)[:, self.integers] for rows in (draws, self.pilot))
+            inside &= np.isin(steps, seen).all(axis=1)
         logq[inside] = self._claimed(draws[inside], own)
         return np.where(np.isfinite(logq), logq, -np.inf)
 
