@@ -335,6 +335,16 @@ RIGHT_AND_WRONG = {
     ),
     "one way": (normal, None, [NORMAL_STEP, lambda x: -x], [NORMAL_STEP, lambda x: x + 1], "back"),
     "volume": (normal, None, [NORMAL_STEP, lambda x: -x], [NORMAL_STEP, lambda x: 1 / x], "volume"),
+    "support of a conditional": (
+        pair,
+        "a",
+        draw_a,
+        Written(
+            lambda rng, a, b: b + rng.uniform(-1, 1),
+            lambda y, a, b: 0.0 if abs(y - b) < 1 else -np.inf,
+        ),
+        "misses part of the posterior's support",
+    ),
     "uncovered": (
         pair,
         ["a", "b"],

@@ -7,9 +7,10 @@ import numpy as np
 
 from pymc_mhext.arrays import Floats
 from pymc_mhext.proposals.agreement import find_disagreement, frequent_candidates
-from pymc_mhext.proposals.reach import check_all_move, check_rank, check_sign
+from pymc_mhext.proposals.reach import check_all_move, check_rank, check_sign, confined_to_support
 from pymc_mhext.proposals.repeatability import check_repeats, seeded_draws
 from pymc_mhext.proposals.trial import Trial, Trials, make_trials, suppress_user_errors
+from pymc_mhext.proposals.user import UserProposal
 from pymc_mhext.proposals.weighted import UserMove, naming_move
 from pymc_mhext.target import Target
 
@@ -22,10 +23,13 @@ _VOLUME_CHANGES = (1e-3, 9.0)  # In logs. Less is rounding, and more is a jump i
 _LARGEST_JACOBIAN = 50  # Elements. Each costs a call for each of those choices.
 
 
-def check_moves(moves: Sequence[UserMove], target: Target, walk: bool, seed: int = 0) -> None:
+def check_moves(
+    moves: Sequence[UserMove], target: Target, walk: bool, seed: int = 0
+) -> list[UserProposal]:
     """Raise ``ValueError`` if a step that picks among these moves would give a wrong posterior.
 
-    The seed is fixed, so that the verdict on a proposal never changes from run to run.
+    The seed is fixed, so that the verdict on a proposal never changes from run to run. Returns
+    the walks whose support must still be checked, as an independence proposal's is.
     """
     rng, tried = np.random.default_rng(seed), []
     for number, move in enumerate(moves):
@@ -52,6 +56,7 @@ def check_moves(moves: Sequence[UserMove], target: Target, walk: bool, seed: int
         if not trials[0].proposal.from_library or trials[0].proposal.logq is None:
             with naming_move(number, len(moves)):
                 _check_agreement(trials, draws, _FALSE_ALARMS / len(tried))
+    return confined_to_support(together)
 
 
 def off_surface(name: str) -> ValueError:

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from pymc_mhext.arrays import Flags, Floats
+from pymc_mhext.proposals.repeatability import seeded_draws
 from pymc_mhext.proposals.trial import Trial, Trials, free_log_density, suppress_user_errors
-from pymc_mhext.proposals.user import label_of
+from pymc_mhext.proposals.user import UserProposal, label_of
 from pymc_mhext.target import Layout, Slot
 from pymc_mhext.target.variables import list_names
 
@@ -109,6 +110,21 @@ def _free_size(slots: Sequence[Slot], layout: Layout) -> int:
 
 def _overlap(first: Trial, second: Trial) -> bool:
     return not set(first.proposal.slots).isdisjoint(second.proposal.slots)
+
+
+def confined_to_support(tried: Sequence[Trials]) -> list[UserProposal]:
+    """Those that ignore their variables' values, as a Gibbs step does, and alone move them.
+
+    The chain never leaves such a proposal's support. Integers are left out, since a conditional
+    probability that merely underflows would look like a gap.
+    """
+    found = []
+    for first, *rest in tried:
+        shared = sum(_overlap(first, trials[0]) for trials in tried) > 1
+        if rest and not (shared or first.symmetric or first.integers.any()):
+            here, there = (seeded_draws(t)[:, first.proposal.span] for t in (first, rest[0]))
+            found += [first.proposal] * np.array_equal(here, there)
+    return found
 
 
 def check_sign(tried: Sequence[Trials]) -> None:

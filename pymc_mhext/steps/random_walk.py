@@ -7,6 +7,7 @@ import numpy as np
 import pymc as pm
 
 from pymc_mhext.chain import Chain
+from pymc_mhext.evaluation.cache import EvaluationCache
 from pymc_mhext.kernel.move import MoveInfo
 from pymc_mhext.latent.analysis import find_integer_walks
 from pymc_mhext.latent.walks import array_walks
@@ -29,6 +30,7 @@ from pymc_mhext.steps.start import jitter_start
 from pymc_mhext.target import Space, Target
 from pymc_mhext.target.identity import digest
 from pymc_mhext.warmup.normal_walk import NormalSweep, sweep_infos, sweep_length
+from pymc_mhext.warmup.support import check_support
 from pymc_mhext.warmup.users_moves import tune_users_moves
 from pymc_mhext.warmup.windows import Tuner
 
@@ -153,11 +155,15 @@ class RandomWalkMH(MetropolisHastings):
                 jitter_start(chain)
             return tune_users_moves(chain, walks, tune, self._count)
 
+        def check(cache: EvaluationCache | None) -> None:
+            if conditionals := check_moves(walks, target, walk=True):
+                check_support(conditionals, target, cache)
+
         return SamplerSpec(
             target,
             [MoveInfo(Kind.WALK, walk.dimension) for walk in walks],
             tuner,
-            check=lambda _: check_moves(walks, target, walk=True),
+            check=check,
             graphs=[graph for proposal in proposals for graph in proposal.graphs],
             settings=settings_of(walks),
             fingerprints=fingerprint(proposals, target.layout) if self._checkpoint_path else {},
