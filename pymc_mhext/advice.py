@@ -48,6 +48,11 @@ _UNSETTLED = {
         "leave some out. If they are copies of each other, keep one with an ordering or a sign "
         "constraint. If not, narrow the priors to the region that matters."
     ),
+    Unsettled.CONFINED: (
+        "A constraint ties some integers of step {} together, and its moves may reach only some "
+        "of the values that satisfy it. Write the constraint as a weighted sum in PyTensor, or "
+        "give RandomWalkMH a proposal that keeps it."
+    ),
 }
 
 

@@ -100,15 +100,23 @@ class Chain:
 
     def evaluate(self, points: Floats) -> Floats:
         """For each row of the step's own variables, the log density and the log Jacobian."""
-        states = self.complete(points)
+        return self._run_stages(self.complete(points), 0)
+
+    def log_likelihoods(self, states: Floats) -> Floats:
+        """What the likelihood alone adds at each row. It is -inf too where the prior is zero."""
+        logps, allowed = np.full(len(states), -np.inf), self.target.log_prior(states) > -np.inf
+        logps[allowed] = self._run_stages(states[allowed], self.target.first_costly)[:, 0]
+        return logps
+
+    def _run_stages(self, states: Floats, first: int) -> Floats:
         if self.cache is not None:
             self.cache.request(states[self.target.log_prior(states) > -np.inf])
-        out = np.empty((len(states), 3))
+        out, cheap = np.empty((len(states), 3)), self._first_costly - first
         done = 0
         while done < len(states):
             rows, began = slice(done, done + self._pace), time.perf_counter()
-            log_densities(self._noise, self._stages, states[rows], out[rows])
-            self.counters[Counter.CALLS] += np.count_nonzero(out[rows, 2] > self._first_costly)
+            log_densities(self._noise, self._stages[first:], states[rows], out[rows])
+            self.counters[Counter.CALLS] += np.count_nonzero(out[rows, 2] > max(cheap, 0))
             done += len(out[rows])
             self._keep_pace(len(out[rows]), began)
         if self._paid is not None:

@@ -34,6 +34,8 @@ class Kind(IntEnum):
     JUMP = 6
     GIBBS = 7
     BLOCK = 8
+    FLIP = 9
+    SWAP = 10
 
 
 class Reason(IntEnum):
@@ -112,6 +114,7 @@ class Unsettled(IntFlag):
     CALLS_TOO_FEW = 8  # `max_tuning_calls` ran out before the chain mixed.
     SEARCH_CUT_SHORT = 16  # `max_tuning_calls` ended the search for modes.
     MODES_LEFT = 32  # The search's own budget ended it while it was still finding new modes.
+    CONFINED = 64  # Integers obey a constraint, and the moves may reach only some of its solutions.
 
 
 class Evidence(IntEnum):

@@ -24,6 +24,7 @@ from pymc_mhext.target import Slot, Target
 from pymc_mhext.target.forest import Forest, plant
 from pymc_mhext.target.likelihood import run_stages
 from pymc_mhext.target.structure import Structure
+from pymc_mhext.target.sums import in_equations
 from pymc_mhext.target.support import Support, find_support
 from pymc_mhext.target.variables import is_circular, keeps_sum, list_names
 
@@ -165,6 +166,8 @@ def _arrange(structure: Structure, integers: list[Slot], reals: list[Slot]) -> L
             latents.obstacles[slot] = (
                 f"a term of {structure.linked[slot]!r} has many of its elements"
             )
+        elif children := [real for real in reals if _switches(structure, slot, real)]:
+            latents.obstacles[slot] = f"it switches the prior of {list_names(children)}"
         elif (support := find_support(structure, slot)) is None:
             latents.obstacles[slot] = "its possible values could not be listed"
         else:
@@ -199,13 +202,24 @@ def _arrange(structure: Structure, integers: list[Slot], reals: list[Slot]) -> L
     return latents
 
 
+def _switches(structure: Structure, slot: Slot, real: Slot) -> bool:
+    """As in a spike and slab. Summed out, it would leave a mode for each of its combinations."""
+    parents = ancestors(real.variable.owner.inputs, blockers=structure.target.layout.model.free_RVs)
+    if real.size != slot.size or slot.variable not in parents:
+        return False
+    return (
+        real in structure.linked or structure.components(elements_of([real])).max() + 1 < real.size
+    )
+
+
 def _add_layers(latents: Latents, slot: Slot, support: Support) -> None:
     """Update a variable in sets of independent elements, unless its forest is sure to serve."""
     structure, summed = latents.structure, slot in latents.summed
     layers = [] if summed and support.certain else structure.colour(elements_of([slot]))
     if not summed:
         latents.obstacles[slot] = "too many values depend on each other, and not as a chain"
-        if not _are_few(layers, slot):
+        # No element of a fixed sum can change alone.
+        if not _are_few(layers, slot) or slot.variable in in_equations(structure.target.layout):
             return
     latents.handled.append(slot)
     for layer in layers:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_mhext.arrays import Floats
+from pymc_mhext.arrays import Floats, Integers
 from pymc_mhext.kernel.move import Move
 from pymc_mhext.moves.normal_walk import LARGEST_INTEGER_STEP, SMALLEST_INTEGER_STEP
 from pymc_mhext.native.numerics import first_above, log_rounded_normal, pick
@@ -34,20 +34,16 @@ def weighted_redraw(element: int, edges: Floats, weights: Floats) -> Move:
     return move
 
 
-def transfers(slot: Slot, spread: Floats) -> list[Move]:
-    """For each element, a move of counts to or from another on its last axis, keeping their sum.
+def transfers(elements: Integers, spread: Floats) -> list[Move]:
+    """For each of these elements, a move of counts to or from another, which keeps their sum.
 
     ``spread`` is each element's standard deviation. Partners are chosen in proportion to it.
     """
-    moves = []
-    for row, scales in enumerate(np.ascontiguousarray(spread).reshape(-1, slot.shape[-1])):
-        first = slot.start + row * len(scales)
-        shared = Routine(_transfer, _Cells(first, scales, np.cumsum(scales)))
-        for i, scale in enumerate(scales):
-            move = Move(shared, Kind.TRANSFER, index=i, element=first + i)
-            move.min_step_size = SMALLEST_INTEGER_STEP / scale
-            move.max_step_size = LARGEST_INTEGER_STEP
-            moves.append(move)
+    shared, moves = Routine(_transfer, _Cells(elements, spread, np.cumsum(spread))), []
+    for i, (element, scale) in enumerate(zip(elements, spread, strict=True)):
+        move = Move(shared, Kind.TRANSFER, index=i, element=element)
+        move.min_step_size, move.max_step_size = SMALLEST_INTEGER_STEP / scale, LARGEST_INTEGER_STEP
+        moves.append(move)
     return moves
 
 
@@ -58,7 +54,7 @@ class _Table(NamedTuple):
 
 
 class _Cells(NamedTuple):
-    first: int
+    elements: Integers
     scales: Floats
     cumulative: Floats
 
@@ -77,11 +73,11 @@ def _redraw(x: Floats, y: Floats, context: int, rng: Rng, index: int, step_size:
 
 @routine
 def _transfer(x: Floats, y: Floats, context: int, rng: Rng, index: int, step_size: float) -> Pair:
-    first, scales, cumulative = unpack(context, _Cells)
+    elements, scales, cumulative = unpack(context, _Cells)
     partner = pick(cumulative, uniform(rng))
     scale = max(SMALLEST_INTEGER_STEP, step_size * min(scales[index], scales[partner]))
     amount = np.rint(scale * rng.standard_normal())
-    y[first + index] += amount
-    y[first + partner] -= amount
+    y[elements[index]] += amount
+    y[elements[partner]] -= amount
     logq = math.log(scales[partner] / cumulative[-1]) + log_rounded_normal(amount, scale)
     return logq, logq

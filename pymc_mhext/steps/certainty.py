@@ -30,12 +30,14 @@ def judge_stillness(
     rng: np.random.Generator,
     budget: float,
     whole: bool = True,
+    tied: bool = False,
 ) -> int:
     """Whether the elements ``frozen`` are right to have one value in all these states of a chain.
 
     The result is a code of ``Stillness``, with a stuck element's index in the state. It takes at
     most ``budget`` evaluations of ``log_density``. Unless the elements are a ``whole`` variable,
-    those that the chain could change alone are just nearly certain, and are passed over.
+    those that the chain could change alone are just nearly certain, and are passed over. Where a
+    constraint has them ``tied`` together, that no neighbour is possible proves nothing.
     """
     state, elements = states[-1], np.flatnonzero(frozen)
     forced, shifts = elements.repeat(2), np.tile([-1.0, 1.0], len(elements))
@@ -51,6 +53,8 @@ def judge_stillness(
             return Stillness.UNKNOWN
     # The likeliest neighbours, and others at random: the worst may be those that are held hardest.
     at_once = np.concatenate(logps)
+    if tied and np.isneginf(at_once).all():
+        return Stillness.UNKNOWN
     order = np.argsort(-at_once)[np.count_nonzero(at_once > limit) :]
     chosen = np.r_[order[: trials // 2], rng.permutation(order[trials // 2 :])[: trials // 2]]
     followers = _Followers(log_density, states, integers, forced[chosen], shifts[chosen], rng)

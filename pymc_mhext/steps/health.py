@@ -24,6 +24,7 @@ from pymc_mhext.steps.certainty import judge_stillness
 from pymc_mhext.steps.host import Message
 from pymc_mhext.target import Slot
 from pymc_mhext.target.propriety import has_run_away
+from pymc_mhext.target.sums import is_constrained
 from pymc_mhext.warmup.windows import History, WarmupResult, Window
 
 _NUMBERS = re.compile(r"\d[\d.e+-]*|\W")
@@ -135,7 +136,10 @@ class Health:
             frozen = np.zeros(len(integers), dtype=bool)
             frozen[slot.span] = ~moved[slot.span]
             whole = bool(frozen[slot.span].all())
-            found = judge_stillness(chain.logps, states, frozen, integers, chain.rng, budget, whole)
+            tied = bool(whole and integers.sum() > 1 and is_constrained(layout, slot))
+            found = judge_stillness(
+                chain.logps, states, frozen, integers, chain.rng, budget, whole, tied
+            )
             if found >= Stillness.STUCK:
                 self.statistics[key] = found - slot.start
             elif whole:  # That some elements are certain says nothing of the variable.

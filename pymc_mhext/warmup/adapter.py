@@ -12,7 +12,9 @@ from pymc_mhext.arrays import Flags, Floats, Integers
 from pymc_mhext.chain import Chain
 from pymc_mhext.kernel.move import Move, MoveInfo
 from pymc_mhext.moves.reparameterised import Coordinates
+from pymc_mhext.stats import Unsettled
 from pymc_mhext.target import Layout
+from pymc_mhext.warmup.partners import Units
 from pymc_mhext.warmup.search import Found
 from pymc_mhext.warmup.windows import History
 
@@ -30,6 +32,7 @@ class Survey:
     noise: float  # The standard deviation of the log density, where it matters.
     non_centred: Coordinates | None  # If the model is a hierarchy.
     spare_calls: Callable[[], float]  # How many the warm-up may still make.
+    units: Units | None = None  # The integers that have partners among the reals.
 
     @property
     def adapts(self) -> bool:
@@ -82,6 +85,8 @@ class Adapter:
 
     A subclass may change its moves in place, or the list of them, in ``init`` and ``update``.
     """
+
+    unsettled = Unsettled(0)  # What it has to tell the user.
 
     def __init__(self, chain: Chain, moves: Sequence[Move] = ()) -> None:
         self.chain, self.moves = chain, list(moves)

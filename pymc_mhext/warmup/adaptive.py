@@ -3,12 +3,14 @@
 import math
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import or_
 
 import numpy as np
 
 from pymc_mhext.approximation.mixture import Mixture, blend
 from pymc_mhext.approximation.mixture_em import one_thread, single_component
-from pymc_mhext.arrays import Floats
+from pymc_mhext.arrays import Floats, Integers
 from pymc_mhext.chain import Chain
 from pymc_mhext.kernel.move import Move, MoveInfo
 from pymc_mhext.stats import Unsettled
@@ -16,18 +18,22 @@ from pymc_mhext.target import Layout
 from pymc_mhext.target.propriety import is_flat
 from pymc_mhext.warmup.adapter import Adapter, Survey, WindowSummary
 from pymc_mhext.warmup.fitted_proposal import FittedProposal, fitted_elements
+from pymc_mhext.warmup.flips import Flips
 from pymc_mhext.warmup.jumps import Jumps
 from pymc_mhext.warmup.move_probabilities import BySquaredJump
+from pymc_mhext.warmup.partners import find_units
 from pymc_mhext.warmup.redraws import Redraws
 from pymc_mhext.warmup.scaling import Scaling, hierarchy_coordinates
 from pymc_mhext.warmup.schedule import Schedule, Windows
 from pymc_mhext.warmup.search import NOTHING_FOUND, ModeSearch, settle_counts
 from pymc_mhext.warmup.single_site import SingleSite
 from pymc_mhext.warmup.surrogate import Screened, SurrogateRounds, suits_surrogate
+from pymc_mhext.warmup.swaps import Swaps
+from pymc_mhext.warmup.transfers import Transfers
 from pymc_mhext.warmup.windows import Tuner, WarmupResult, Window, run_tuner
 
 # Each of these adds its moves to those of the fit and of single elements.
-FURTHER_ADAPTERS: list[type[Adapter]] = [Scaling, Redraws, Jumps]
+FURTHER_ADAPTERS: list[type[Adapter]] = [Scaling, Redraws, Flips, Swaps, Transfers, Jumps]
 
 
 @dataclass(frozen=True)
@@ -141,13 +147,20 @@ class AdaptiveWarmup:
     def learn(self, earlier: Mixture | None = None) -> Tuner:
         """The same, in windows that add up to the tuning draws."""
         chain, schedule, fitted = self._chain, self._schedule, fitted_elements(self._chain.layout)
-        screens = self._tune > 0 and suits_surrogate(chain)
-        with chain.remembering() if screens else nullcontext([]) as paid:
-            first_fit = earlier if earlier or not self._tune else (yield from self._explore())
         spare_calls = schedule.spare_calls if self._tune else lambda: 0
+        screens, explores = self._tune > 0 and suits_surrogate(chain), self._tune and not earlier
+        with chain.remembering() if screens else nullcontext([]) as paid:
+            if explores:
+                yield from self._settle()
+            units = find_units(chain, self._singles.conditional_scales, spare_calls() / 8)
+            if explores and units and not chain.layout.integers[fitted].any():
+                # No one fit suits a partner at every value of its integer.
+                fitted = np.setdiff1d(fitted, units.partners)
+            first_fit = self._explore(fitted) if explores and len(fitted) else earlier
         found = self._found
         noise = found.modes[0].noise if found.modes else float(chain.noisy)
-        survey = Survey(fitted, first_fit, found, noise, hierarchy_coordinates(chain), spare_calls)
+        non_centred = hierarchy_coordinates(chain)
+        survey = Survey(fitted, first_fit, found, noise, non_centred, spare_calls, units)
         if screens:
             chain.progress.update(phase="fitting a surrogate")
             rounds = SurrogateRounds(chain, survey, paid)
@@ -171,21 +184,22 @@ class AdaptiveWarmup:
 
     def _result(self, steps: int, unsettled: Unsettled) -> WarmupResult:
         found, error = self._found, self._screened.constant_error if self._screened else 0.0
-        flags, modes = found.unsettled | unsettled, len(found.modes)
+        flags = reduce(or_, (a.unsettled for a in self._adapters), found.unsettled | unsettled)
+        modes = len(found.modes)
         return WarmupResult(steps, self._describe(), flags, modes, found.missed_share, error)
 
-    def _explore(self) -> Windows[Mixture | None]:
-        """The first fit, from the modes if they can be found."""
+    def _settle(self) -> Windows[None]:
+        """The search holds some variables still, so they must first reach typical values."""
         chain, layout, spare = self._chain, self._chain.layout, self._schedule.spare_calls
-        fitted = fitted_elements(layout)
         if layout.integers.any() and not chain.noisy:
             settle_counts(chain, self._singles.conditional_scales, spare() / 4)
         if layout.integers.any() or not layout.covers_model:
-            # The search holds some variables still, so they must first reach typical values.
             length = min(_SETTLING * layout.size, spare() / 4)
             yield from self._schedule.window(self._adapters, length)
-        if not len(fitted):
-            return None
+
+    def _explore(self, fitted: Integers) -> Mixture:
+        """The first fit, from the modes if they can be found."""
+        chain, spare = self._chain, self._schedule.spare_calls
         scales = self._singles.conditional_scales
         # The search spends its time in the likelihood, and a user's own may need the threads.
         with nullcontext() if chain.target.calls_python else one_thread():

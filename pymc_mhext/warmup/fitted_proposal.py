@@ -183,7 +183,7 @@ class FittedProposal(Adapter):
             crank_nicolson(guide, elements, layout.integers, min(0.8, 3 / len(elements) ** 0.5)),
         ]
         moves[1].target_accept, moves[1].cost = _CRANK_NICOLSON_ACCEPTANCE, _CRANK_NICOLSON_COST
-        if len(continuous := np.flatnonzero(~layout.integers)):
+        if len(continuous := elements[~layout.integers[elements]]):
             chol = cholesky_from_qr(fit.linearised.within_chol[~layout.integers[elements]].T)
             step_size = BEST_STEP / len(continuous) ** 0.5
             moves.append(joint_walk(continuous, chol, layout.angles, step_size))

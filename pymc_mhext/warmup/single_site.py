@@ -13,6 +13,7 @@ from pymc_mhext.stats import Kind
 from pymc_mhext.target import Layout, Slot
 from pymc_mhext.target.variables import count_categories, keeps_sum
 from pymc_mhext.warmup.adapter import Adapter, Survey, WindowSummary
+from pymc_mhext.warmup.transfers import SMALLEST_SPREAD, resize
 
 # Noise rejects even the smallest step, so a usual target would shrink it for ever. A low one finds
 # the order of magnitude, and the spread of the states does the rest.
@@ -52,11 +53,7 @@ class SingleSite(Adapter):
     def update(self, window: WindowSummary) -> None:
         """A transfer's partners are chosen by their spread."""
         if self.chain.layout.summed.any():
-            resized = _moves(self.chain.layout, np.maximum(window.spread[:-1], 0.5))
-            for move, new in zip(self.moves, resized, strict=True):
-                if move.kind == Kind.TRANSFER:
-                    move.routine, move.min_step_size = new.routine, new.min_step_size
-                    move.step_size = min(max(move.step_size, 1.0), BEST_STEP)
+            resize(self.moves, _moves(self.chain.layout, window.spread[:-1].clip(SMALLEST_SPREAD)))
 
 
 def integer_walks(
@@ -69,7 +66,8 @@ def integer_walks(
     moves = []
     for slot in (slot for slot in layout.slots if slot not in skip):
         if keeps_sum(slot.variable):
-            moves += transfers(slot, scales[slot.span])
+            for cells in np.arange(slot.start, slot.span.stop).reshape(-1, slot.shape[-1]):
+                moves += transfers(cells, scales[cells])
         elif redraw_categories and 0 < (count := count_categories(slot.variable)) <= MOST_REDRAWN:
             moves += redraws(slot, count)
         elif slot.integer:
