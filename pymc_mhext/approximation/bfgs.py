@@ -22,6 +22,8 @@ _SUMMIT = 0.02  # A climber that expects to gain less than this has arrived.
 _LONGEST = 1e15  # Of a direction. On a flat density it would grow for ever.
 _CRAWL = 1e-4  # Of Newton's step. Any shorter, and the basis is begun afresh,
 _RESTARTS = 3  # but only so often.
+_GOOD_STEP = 0.05  # Of Newton's. A shorter step shows a basis too poor for forward differences,
+_FORWARD_PROBE = 0.1  # whose probes are this much shorter.
 
 
 class OutOfCalls(Exception):
@@ -29,11 +31,21 @@ class OutOfCalls(Exception):
 
 
 class BatchedBFGS:
-    """Points that move uphill along the rows of their own bases."""
+    """Points that move uphill along the rows of their own bases.
+
+    A ``frugal`` climber takes forward differences, at half the cost, for as long as they work.
+    """
 
     def __init__(
-        self, density: Density, points: Floats, logps: Floats, basis: Floats, noisy: bool
+        self,
+        density: Density,
+        points: Floats,
+        logps: Floats,
+        basis: Floats,
+        noisy: bool,
+        frugal: bool = False,
     ) -> None:
+        self._frugal, self._forward = frugal and not noisy, np.zeros(len(points), dtype=bool)
         self._density, self.points, self.logps = density, points, logps
         self.bases = np.tile(basis, (len(points), 1, 1))
         self._first_basis, self._restarts = basis, np.zeros(len(points))
@@ -46,6 +58,7 @@ class BatchedBFGS:
         """Make one step for each of these climbers, and return which have further to go."""
         if self._noisy:
             self._measure_noise(who)
+        forward = self._forward[who]
         gradients = self._measure(who)
         gradients = self._update_basis(who, gradients)
         promise = (gradients**2).sum(axis=1)
@@ -56,9 +69,10 @@ class BatchedBFGS:
         lengths[~arrived] = self._search_line(who[~arrived], gradients[~arrived])
         self._steps[who], self._gradients[who] = lengths[:, None] * gradients, gradients
         # A basis that was learned far away can lead nowhere, though the slope is still steep.
-        lost = (lengths < _CRAWL) & (promise > 1) & (self._restarts[who] < _RESTARTS)
+        lost = (lengths < _CRAWL) & (promise > 1) & (self._restarts[who] < _RESTARTS) & ~forward
         self._restart(who[lost])
-        return (lengths > 0) | lost
+        self._forward[who] = self._frugal & (lengths > _GOOD_STEP) & (promise > 1)
+        return (lengths > 0) | lost | forward
 
     def _measure_noise(self, who: Integers) -> None:
         """Evaluate afresh, which also undoes the luck of a value that won a line search."""
@@ -106,9 +120,11 @@ class BatchedBFGS:
     def _measure(self, who: Integers) -> Floats:
         """The slope along each direction, after scaling it to about one standard deviation."""
         gradients = np.zeros(self._steps[who].shape)
-        rows, columns = np.nonzero(gradients == 0)
+        if (forward := self._forward[who]).any():
+            gradients[forward] = self._forward_slopes(who[forward])
+        rows, columns = np.nonzero(~forward[:, None] | ~np.isfinite(gradients))
         shrunk = np.zeros(len(rows), dtype=bool)
-        for _ in range(_PROBE_ATTEMPTS):
+        for _ in range(_PROBE_ATTEMPTS if len(rows) else 0):
             climbers = who[rows]
             directions = self.bases[climbers, columns]
             reach = self._reach(climbers)
@@ -129,6 +145,13 @@ class BatchedBFGS:
                 break
             rows, columns, shrunk = rows[again], columns[again], (shrunk | too_wide)[again]
         return gradients
+
+    def _forward_slopes(self, who: Integers) -> Floats:
+        """Corrected for the curvature that each basis expects."""
+        reach = _FORWARD_PROBE * self._reach(who)[:, None]
+        probes = self.points[who, None] + reach[..., None] * self.bases[who]
+        logps = self._density(probes.reshape(-1, probes.shape[-1])).reshape(len(who), -1)
+        return (logps - self.logps[who, None]) / reach + reach / 2
 
     def _update_basis(self, who: Integers, gradients: Floats) -> Floats:
         """Apply the BFGS update as a change of basis, and return the gradients in the new one."""

@@ -73,6 +73,7 @@ class Modes:
     """The modes of a density over some ``elements``, which are about ``scales`` wide.
 
     ``integers`` marks the elements that are held at their starts, unless they are in ``counts``.
+    ``frugal`` climbs take forward differences, and are given up sooner.
     A summit gets its whole Hessian if it is within ``depth`` of the best in log density.
     """
 
@@ -85,7 +86,9 @@ class Modes:
         counts: Integers,
         noisy: bool,
         depth: float,
+        frugal: bool = False,
     ) -> None:
+        self._frugal = frugal
         self._density, self._elements, self._scales, self._noisy = density, elements, scales, noisy
         self._continuous, self._integers = (
             elements[~integers[elements]],
@@ -107,7 +110,7 @@ class Modes:
             for _ in range(_EARLY_ITERATIONS):
                 who = who[early.advance(who)] if len(who) else who
             integer_coordinate_search(self._density, points, logps, self._counts, self._scales)
-        climbers = BatchedBFGS(self._density, points, logps, basis, self._noisy)
+        climbers = BatchedBFGS(self._density, points, logps, basis, self._noisy, self._frugal)
         try:
             self._ascend(climbers, np.arange(len(points)))
         except OutOfCalls:
@@ -135,6 +138,7 @@ class Modes:
         dim = len(self._continuous)
         best_mass, last_mass = np.full((2, len(climbers.points)), -np.inf)
         kept = deepcopy(climbers, {id(self._density): self._density})
+        margin, patience = (NEGLIGIBLE + dim, _PATIENCE / 2) if self._frugal else (RIVAL, _PATIENCE)
         pace = np.full(len(climbers.points), np.inf)
         for iteration in range(1, 1 + min(40 + 4 * dim, _MOST_ITERATIONS) if dim else 0):
             points, logps = climbers.points[who], climbers.logps[who]
@@ -157,8 +161,8 @@ class Modes:
             self._settle(climbers, who[~going & ~fallen])
             who = who[going & ~fallen]
             if self.found:
-                deficit = self.found[0].logp - RIVAL - climbers.logps[who]
-                who = who[(deficit < _PATIENCE * pace[who]) | (iteration < _TESTED_AT[1])]
+                deficit = self.found[0].logp - margin - climbers.logps[who]
+                who = who[(deficit < patience * pace[who]) | (iteration < _TESTED_AT[1])]
             who = self._unexplained(climbers, who, self.found, iteration in _TESTED_AT)
             if not len(who):
                 return

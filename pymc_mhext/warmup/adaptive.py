@@ -19,6 +19,7 @@ from pymc_mhext.target.propriety import is_flat
 from pymc_mhext.warmup.adapter import Adapter, Survey, WindowSummary
 from pymc_mhext.warmup.fitted_proposal import FittedProposal, fitted_elements
 from pymc_mhext.warmup.flips import Flips
+from pymc_mhext.warmup.frugal_search import FrugalSearch, suits_frugal_search
 from pymc_mhext.warmup.jumps import Jumps
 from pymc_mhext.warmup.move_probabilities import BySquaredJump
 from pymc_mhext.warmup.partners import find_units
@@ -204,7 +205,8 @@ class AdaptiveWarmup:
         # The search spends its time in the likelihood, and a user's own may need the threads.
         with nullcontext() if chain.target.calls_python else one_thread():
             chain.progress.update(phase="searching for modes")
-            self._found = ModeSearch(chain, fitted, scales, spare() * _SEARCH_SHARE).run()
+            search = FrugalSearch if suits_frugal_search(chain) else ModeSearch
+            self._found = search(chain, fitted, scales, spare() * _SEARCH_SHARE).run()
         if not (modes := self._found.modes[:_MOST_MODES]):
             return single_component(chain.current[fitted], np.diag(scales[fitted]), 4.5)
         if math.prod(int(factor.labels.max()) + 1 for factor in self._found.factors) > _MOST_MODES:

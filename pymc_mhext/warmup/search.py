@@ -44,7 +44,7 @@ _FREE_WORK, _WORK_AN_ELEMENT = 2_000_000, 16
 _FEWEST_CLIMBS = 4
 _STALLS_COUNTED, _STALLS_KEPT = 2, 24  # As modes to look for, and as components of the first fit.
 _SYMMETRY_TURNS = 3  # For the starts that symmetry suggests, where each temperature has one.
-_UNSEEN_MASS = 0.01
+UNSEEN_MASS = 0.01
 _UNLUCKY = (
     3.0  # A basin with this many times 1 / n of the starts is missed once in twenty searches.
 )
@@ -76,6 +76,8 @@ def settle_counts(chain: Chain, scales: Floats, calls: float) -> None:
 class ModeSearch:
     """A search over some of a chain's elements, which are about ``scales`` wide."""
 
+    frugal = False  # Whether climbs save calls at some risk, as `Modes` describes.
+
     def __init__(self, chain: Chain, elements: Integers, scales: Floats, calls: float) -> None:
         self._chain, self._elements, layout = chain, elements, chain.layout
         self._effort = _PYTHON if chain.target.calls_python else _COMPILED
@@ -88,9 +90,10 @@ class ModeSearch:
             _counts(layout),
             chain.noisy,
             self._effort.depth,
+            self.frugal,
         )
         self._uniform = layout.mask(lambda s: family(s.variable) == "uniform") & layout.exponents
-        self._climbs = 0
+        self._climbs, self._scale = 0, min(1.0, _SMALL / len(elements)) ** 2
         self._factored: tuple[list[Mode], list[Factor]] = ([], [])
 
     def run(self) -> Found:
@@ -104,20 +107,23 @@ class ModeSearch:
         unfinished = [mode for mode in self._modes.unfinished if np.isfinite(mode.log_mass)]
         if (best := max([*modes, *unfinished], key=lambda m: m.log_mass, default=None)) is None:
             return NOTHING_FOUND._replace(unsettled=unsettled)
-        heavy = _heavy([best, *(mode for mode in modes if mode is not best)])
+        heavy = heavy_modes([best, *(mode for mode in modes if mode is not best)])
         stalled = [mode for mode in heavy if not mode.converged][_STALLS_KEPT:]
         heavy = [mode for mode in heavy if mode not in stalled]
         missed_share = min(1.0, _UNLUCKY / max(self._climbs, 1))
         return Found(heavy, self._factored[0], self._factored[1][:-1], missed_share, unsettled)
 
     def _search(self) -> Unsettled:
-        chain, effort = self._chain, self._effort
+        chain = self._chain
         self._climb(self._density.origin[None].copy(), np.array([chain.log_density]))
         starts = Starts(chain, self._elements)
         if self._modes.found:
             first = self._modes.found[0]
             self._density.bound(self._elements[starts.flat], first.point, first.spread[starts.flat])
-        scale = min(1.0, _SMALL / len(self._elements)) ** 2
+        return self._climb_from_elsewhere(starts)
+
+    def _climb_from_elsewhere(self, starts: Starts) -> Unsettled:
+        chain, effort, scale = self._chain, self._effort, self._scale
         least = max(_FEWEST_CLIMBS, int(scale * effort.first_climbs))
         most = max(_FEWEST_CLIMBS * least, int(scale * effort.most_climbs))
         wanted = max(least, 2 * np.prod([float(len(v)) for v in starts.choices.values()]))
@@ -128,10 +134,10 @@ class ModeSearch:
             distinct, unseen_mass = self._count_modes()
             if distinct > 1:
                 wanted = max(wanted, np.sqrt(distinct * (distinct + 1) / effort.unseen_share))
-            if unseen_mass > _UNSEEN_MASS:
+            if unseen_mass > UNSEEN_MASS:
                 wanted = max(wanted, 1.5 * drawn)
             chain.progress.update(modes=distinct)
-        return Unsettled.MODES_LEFT if unseen_mass > _UNSEEN_MASS else Unsettled(0)
+        return Unsettled.MODES_LEFT if unseen_mass > UNSEEN_MASS else Unsettled(0)
 
     def _choose(self, starts: Starts, count: int) -> tuple[Floats, Floats]:
         """A quarter of the starts as they come, and the rest where known modes explain least."""
@@ -139,7 +145,22 @@ class ModeSearch:
         if not self._chain.target.calls_python:
             work = self._chain.target.data_size + _WORK_AN_ELEMENT * (len(self._elements) + 4)
             excess = max(excess, min(_FREE_WORK // work, self._density.spare_calls // 4))
-        modes = np.array([mode.point for mode in known] or [self._density.origin])
+        points, logps, groups = self._draw(starts, excess, count)
+        surprises = (
+            self._modes.surprise(points, logps, self._uniform) if known and len(points) else -groups
+        )
+        # Each group has its turn, since far out even the known modes' slopes are surprising.
+        order = np.lexsort((-surprises, groups))
+        ranks = np.empty(len(points))
+        ranks[order] = np.arange(len(points)) - np.searchsorted(groups[order], groups[order])
+        ranks[groups == GROUPS] /= _SYMMETRY_TURNS
+        ranks[: count // 4] = -1
+        chosen = np.argsort(ranks, kind="stable")[:count]
+        return points[chosen], logps[chosen]
+
+    def _draw(self, starts: Starts, excess: int, count: int) -> tuple[Floats, Floats, Integers]:
+        """Those of about ``excess`` draws that have a density, if possible ``count`` at least."""
+        modes = np.array([mode.point for mode in self._modes.found] or [self._density.origin])
         points = np.vstack(
             [starts.draw(excess * 3 // 4, modes[0]), starts.near(modes, excess // 4)]
         )
@@ -154,18 +175,8 @@ class ModeSearch:
             nearer = (points[lost] + modes[0]) / 2
             points[lost] = np.where(self._chain.layout.integers, points[lost], nearer)
             logps[lost] = self._density(points[lost])
-        points, logps, groups = (array[logps > -np.inf] for array in (points, logps, groups))
-        surprises = (
-            self._modes.surprise(points, logps, self._uniform) if known and len(points) else -groups
-        )
-        # Each group has its turn, since far out even the known modes' slopes are surprising.
-        order = np.lexsort((-surprises, groups))
-        ranks = np.empty(len(points))
-        ranks[order] = np.arange(len(points)) - np.searchsorted(groups[order], groups[order])
-        ranks[groups == GROUPS] /= _SYMMETRY_TURNS
-        ranks[: count // 4] = -1
-        chosen = np.argsort(ranks, kind="stable")[:count]
-        return points[chosen], logps[chosen]
+        inside = logps > -np.inf
+        return points[inside], logps[inside], groups[inside]
 
     def _climb(self, points: Floats, logps: Floats) -> None:
         modes = self._modes
@@ -189,7 +200,7 @@ class ModeSearch:
         """
         found = self._modes.found
         floor = max((mode.logp for mode in found), default=0.0) - self._effort.depth
-        heavy = _heavy(found)
+        heavy = heavy_modes(found)
         modes = [mode for mode in found if mode in heavy or (mode.converged and mode.logp > floor)]
         if len(modes) < 2:
             return len(modes), 0.0
@@ -214,7 +225,7 @@ class ModeSearch:
         return distinct, unseen
 
 
-def _heavy(modes: list[Mode]) -> list[Mode]:
+def heavy_modes(modes: list[Mode]) -> list[Mode]:
     """Those that hold real mass beside the first."""
     return [mode for mode in modes if mode.log_mass > modes[0].log_mass - NEGLIGIBLE]
 

@@ -102,3 +102,14 @@ class Starts:
         for rows in np.arange(count), np.arange(0, count, 4):
             changed[rows, self._elements[rng.integers(dim, size=len(rows))]] = True
         return np.vstack([2 * self.centre - modes[:count], np.where(changed, others, origins)])
+
+    def swapped(self, mode: Floats, count: int) -> Floats:
+        """A mode with two elements exchanged, as when two parts of a model can trade places."""
+        first, second = (self._elements[side] for side in np.triu_indices(len(self._elements), 1))
+        pairs = self._chain.rng.permutation(len(first))[:count]
+        points, rows = np.tile(mode, (len(pairs), 1)), np.arange(len(pairs))
+        points[rows, first[pairs]], points[rows, second[pairs]] = (
+            mode[second[pairs]],
+            mode[first[pairs]],
+        )
+        return points
