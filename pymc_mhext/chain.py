@@ -124,11 +124,12 @@ class Chain:
         return out[:, :2]
 
     @contextmanager
-    def remembering(self) -> Iterator[list[tuple[Floats, Floats]]]:
-        """Meanwhile, list the points and log densities of each call of ``evaluate``."""
-        self._paid = []
+    def remembering(self, wanted: bool) -> Iterator[list[tuple[Floats, Floats]]]:
+        """Meanwhile, if it is wanted, list the points and log densities that ``evaluate`` sees."""
+        paid: list[tuple[Floats, Floats]] = []
+        self._paid = paid if wanted else None
         try:
-            yield self._paid
+            yield paid
         finally:
             self._paid = None
 

@@ -53,7 +53,7 @@ def choose_scales(
         Scale.LOG_EXPIT: logits,
         Scale.EXP: logs,
     }
-    singles = np.eye(len(best), dtype=bool) if 1 < len(best) <= _MOST_SINGLES else []
+    singles = np.eye(len(best) * (1 < len(best) <= _MOST_SINGLES), dtype=bool)
     least = loss(best) if suited[Scale.SAME].any() else 0.0
     for elements in [True, *singles]:
         for scale, allowed in suited.items():

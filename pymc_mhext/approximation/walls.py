@@ -20,7 +20,7 @@ def fit_walls(white: Floats, inside: Flags) -> Floats:
     usable = np.isfinite(white).all(axis=1)
     white, inside, dim = white[usable], inside[usable], white.shape[1]
     terms = quadratic_terms(white)
-    walls = np.zeros((min(_WALLS, np.count_nonzero(~inside)), terms.shape[1]))
+    walls = np.zeros((min(_WALLS, int((~inside).sum())), terms.shape[1]))
     if not len(walls):
         return walls
     # At first each faces the outside point that the others explain least.

@@ -22,7 +22,7 @@ from pymc_mhext.warmup.fitted_proposal import fitted_elements
 from pymc_mhext.warmup.windows import Tuner
 
 _START_CALLS = 2  # Each chain's own, which show whether the likelihood is noisy.
-_TYPICAL_CALLS = 1000  # For each element: a first guess at a warm-up, for the time to go.
+_TYPICAL_CALLS = 500  # For each element: a first guess at a warm-up, for the time to go.
 _START_TRIES = 100
 
 

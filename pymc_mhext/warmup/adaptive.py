@@ -150,7 +150,7 @@ class AdaptiveWarmup:
         chain, schedule, fitted = self._chain, self._schedule, fitted_elements(self._chain.layout)
         spare_calls = schedule.spare_calls if self._tune else lambda: 0
         screens, explores = self._tune > 0 and suits_surrogate(chain), self._tune and not earlier
-        with chain.remembering() if screens else nullcontext([]) as paid:
+        with chain.remembering(screens) as paid:
             if explores:
                 yield from self._settle()
             units = find_units(chain, self._singles.conditional_scales, spare_calls() / 8)

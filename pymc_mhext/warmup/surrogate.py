@@ -31,6 +31,7 @@ from pymc_mhext.warmup.windows import run_tuner
 
 _MOST_ELEMENTS = 30  # Beyond these, the regression's own work would outweigh most likelihoods.
 _MOST_MODES = 12
+_QUIET = 0.05  # Noise in the log density, such as a solver's, that a regression can ignore.
 _BATCH, _BATCH_AN_ELEMENT, _WORKERS = 24, 12, 16  # A batch is a multiple of a large pool's size.
 _PULLS = 4  # How often a first point that fell too deep is drawn in towards its mode.
 _SHALLOW = 3.0  # In typical depths: the part of a mode that the surrogate should describe.
@@ -78,11 +79,11 @@ class _Cover(NamedTuple):
 
 
 def suits_surrogate(chain: Chain) -> bool:
-    """Whether calls are costly, and their values a fixed function of a few real elements."""
+    """Whether calls are costly, and their values a function of a few real elements."""
     layout = chain.layout
     if not (chain.target.calls_python and layout.covers_model and layout.size <= _MOST_ELEMENTS):
         return False
-    return not (chain.noisy or layout.integers.any() or layout.angles.any())
+    return not (layout.integers.any() or layout.angles.any())
 
 
 class SurrogateRounds:
@@ -104,6 +105,8 @@ class SurrogateRounds:
         size = (_BATCH + _BATCH_AN_ELEMENT * self._dim) * np.sqrt(len(self._modes.weights))
         size = _WORKERS * int(np.ceil(size / _WORKERS))
         first = count_terms(self._dim) + size // 2
+        if self._survey.noise > _QUIET:
+            return None
         modes = len(self._modes.weights)
         if modes > _MOST_MODES or self._survey.spare_calls() < _PULLS * first * modes + size:
             return None
@@ -205,6 +208,7 @@ class SurrogateRounds:
         length = _WINDOW + _WINDOW_AN_ELEMENT * self._dim
         for _ in range(_MOST_WINDOWS):
             window = run_tuner(self._stand_in, self._schedule.window(self._adapters, length))
+            assert window is not None  # The stand-in has no budget.
             states, draws = self._at(window.states), self._draw(_DRAWS)
             log_weights, log_ratios = states.logss - window.logps, states.logss - states.logqs
             weights = np.exp(log_weights - np.logaddexp.reduce(log_weights))
@@ -231,8 +235,15 @@ class SurrogateRounds:
         return _Draws(points, logqs, np.where(lost, -np.inf, logss), np.where(lost, 0.0, errors))
 
     def _at(self, points: Floats) -> _Draws:
-        logqs = self.proposal.moves[0].routine.over_rows(points, points.copy(), self._chain.rng)
-        return _Draws(points, logqs[:, 1], *self._density.over_rows(points, points).T)
+        """A move tells its density at a state only when its own draw lies within bounds."""
+        move, logqs = self.proposal.moves[0].routine, np.full(len(points), -np.inf)
+        rows = np.arange(len(points))
+        for _ in range(_MOST_TRIES):
+            forward, reverse = move.over_rows(points[rows], points[rows], self._chain.rng).T
+            logqs[rows[forward < np.inf]] = reverse[forward < np.inf]
+            if not len(rows := rows[~(forward < np.inf)]):
+                break
+        return _Draws(points, logqs, *self._density.over_rows(points, points).T)
 
     def _data(self) -> Evaluations:
         """The batches, and a thinned share of the search's points, which lie in clusters."""

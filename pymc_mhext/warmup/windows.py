@@ -96,7 +96,7 @@ def run_unrecorded(chain: Chain, window: Window) -> None:
             history.add(block)
 
 
-def run_tuner(chain: Chain, tuner: Tuner) -> WarmupResult:
+def run_tuner[Result](chain: Chain, tuner: Generator[Window, None, Result]) -> Result:
     """Run all of a tuner's windows at once."""
     try:
         while True:
