@@ -14,7 +14,7 @@ from scipy.special import stdtrit
 from pymc_mhext.arrays import Flags, Floats
 from pymc_mhext.moves.normal_walk import best_acceptance
 from pymc_mhext.stats import Kind, Unsettled
-from pymc_mhext.weights import tails_too_light
+from pymc_mhext.weights import few_dominate, tails_too_light
 
 HARDLY = 0.02  # A chain that accepts, or rejects, a smaller share is slow whatever its ESS.
 FEWEST_CANDIDATES = 100  # For an acceptance to mean something.
@@ -176,6 +176,14 @@ def _never_moved(step: StepSummary) -> Iterator[Finding]:
 
 
 def _learned(step: StepSummary, slow: bool) -> Iterator[Finding]:
+    proposed = {move.kind: move.proposed.sum() for move in step.moves}
+    relies_on_fit = proposed.get(Kind.INDEPENDENCE, 0) > sum(proposed.values()) / 2
+    if relies_on_fit and step.weights is not None and few_dominate(step.weights):
+        yield Finding(
+            f"The importance weights of step {step.name} have a heavy tail: the posterior has mass "
+            "where the fitted proposal seldom goes, and the draws may have too little of it. Run "
+            "again with AdaptiveMH(start=idata) and a larger tune, or reparameterise the model."
+        )
     if slow:
         rate = acceptance(step.moves)
         opening = f"{_opening(step, rate)}." if rate < HARDLY else f"Step {step.name} is slow."

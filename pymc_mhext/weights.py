@@ -6,6 +6,8 @@ from pymc_mhext.arrays import Floats
 from pymc_mhext.stats import Weight
 
 _FEWEST_WEIGHTS = 100
+HEAVY_TAIL = 0.7  # The Pareto shape beyond which a mean converges too slowly to trust.
+_DOMINANT = 0.15  # A share of all the weight.
 _INFINITE_VARIANCE = 0.5  # The Pareto shape at which weights stop having a variance.
 
 
@@ -38,6 +40,15 @@ def tails_too_light(weights: Floats) -> bool:
     heaviest = np.argsort(log_weight)[-10:]
     in_the_tails = np.median(logq[heaviest]) < np.quantile(logq, 0.1)
     return bool(in_the_tails and pareto_shape(log_weight) > _INFINITE_VARIANCE)
+
+
+def few_dominate(weights: Floats) -> bool:
+    """Whether the weights have so heavy a tail that one of them is a large part of their sum."""
+    log_largest = weights[np.isfinite(weights[:, Weight.LOG_LARGEST]), Weight.LOG_LARGEST]
+    if len(log_largest) < _FEWEST_WEIGHTS / _DOMINANT:
+        return False
+    share = np.exp(log_largest.max() - np.logaddexp.reduce(weights[:, Weight.LOG_SUM]))
+    return bool(share > _DOMINANT and pareto_shape(log_largest) > HEAVY_TAIL)
 
 
 def tail_length(count: int) -> int:

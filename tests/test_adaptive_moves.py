@@ -18,11 +18,11 @@ from models import count, gamma, mixed, nested, pair, simplex
 from scipy import integrate, stats
 
 from pymc_mhext import AdaptiveMH
+from pymc_mhext.approximation.fit_draws import fit_draws
 from pymc_mhext.approximation.fit_transport import fit_transport
 from pymc_mhext.approximation.mixture import Mixture, blend
 from pymc_mhext.approximation.mixture_em import (
     Sample,
-    fit_draws,
     single_component,
     with_defensive_components,
 )

@@ -107,9 +107,7 @@ def test_a_step_of_the_parameters_carries_every_member():
     layout, move = hierarchy()[0].layout, parameters_walk(every_coordinates()[0])
     state = layout.flatten(exact()[0][0])[None]
     move.routine.over_rows(state, candidate := state.copy(), np.random.default_rng(0))
-    assert (
-        candidate != state
-    ).sum() == 11  # All but the series' first element, which has no parent.
+    assert np.isclose(candidate, state).sum() == 1  # The series' first element has no parent.
 
 
 @pytest.mark.parametrize("which", [0, 3])

@@ -97,15 +97,6 @@ def by_moments(sample: Sample) -> Mixture:
     return single_component(mean, cholesky_from_qr(deviations))
 
 
-def fit_draws(sample: Sample) -> Mixture:
-    """A mixture for a sample, from nothing, with as many components as help."""
-    mixture, count = by_moments(sample), 0
-    while len(mixture.weights) > count:
-        with one_thread():
-            count, mixture = len(mixture.weights), refit(mixture, sample)[0]
-    return mixture
-
-
 def refit(mixture: Mixture, sample: Sample, transport: bool = True) -> tuple[Mixture, float]:
     """Improve a mixture, and its map if allowed, and add components while they help.
 
@@ -122,6 +113,7 @@ def refit(mixture: Mixture, sample: Sample, transport: bool = True) -> tuple[Mix
     images, log_jacobians = mixture.transport.apply(sample.points)
     logps = None if sample.logps is None else sample.logps - log_jacobians
     sample = replace(sample, points=images, logps=logps)
+    given = len(mixture.weights)
     mixture, score = _maximise(mixture, sample)
     # Akaike's penalty, for one component's parameters.
     penalty = (size * (size + 3) / 2 + 2) / sample.ess
@@ -133,7 +125,9 @@ def refit(mixture: Mixture, sample: Sample, transport: bool = True) -> tuple[Mix
         if not larger_score > score + max(added * penalty, _WORTH_A_COMPONENT):
             break
         mixture, score = larger, larger_score
-    return mixture, score + float(sample.weights @ log_jacobians) - penalty * len(mixture.weights)
+    return mixture, score + float(sample.weights @ log_jacobians) - penalty * (
+        len(mixture.weights) - given
+    )
 
 
 def with_defensive_components(mixture: Mixture, modes: Mixture | None = None) -> Mixture:

@@ -12,10 +12,9 @@ from pymc_mhext.arrays import Floats
 from pymc_mhext.diagnostics.convergence import largest_r_hat
 from pymc_mhext.diagnostics.runs import StepLog, find_group, find_steps, read_posterior
 from pymc_mhext.stats import Evidence, Tally, Warmup, Weight
-from pymc_mhext.weights import pareto_shape, tail_length, tails_too_light
+from pymc_mhext.weights import HEAVY_TAIL, pareto_shape, tail_length, tails_too_light
 
 _FEWEST_EFFECTIVE = 100
-_HEAVY_TAIL = 0.7  # The Pareto shape beyond which a mean converges too slowly to trust.
 _NEGLIGIBLE = 0.01
 _MOST_UNREACHED = 0.05  # Beyond this share, the correction would rest on the chain's own mixing.
 _FALSE_ALARM = 1e-5
@@ -188,10 +187,10 @@ def _require_reliable(average: _Average, draws: int) -> None:
             "where the proposal all but never draws, as among more modes than a mixture can hold."
         )
     # Bounded weights can have a large shape too, and then little of their mass is unseen.
-    if average.shape > _HEAVY_TAIL and average.unseen_error > max(average.seen_error, _NEGLIGIBLE):
+    if average.shape > HEAVY_TAIL and average.unseen_error > max(average.seen_error, _NEGLIGIBLE):
         raise _refusal(
             f"the weights are unreliable: their Pareto shape is {average.shape:.2f}, and should be "
-            f"under {_HEAVY_TAIL}. The proposal seldom draws from part of the posterior, such as a "
+            f"under {HEAVY_TAIL}. The proposal seldom draws from part of the posterior, such as a "
             "funnel's neck. Reparameterise the model, or widen the proposal."
         )
 

@@ -1,5 +1,6 @@
 """The sampler that needs no settings."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -122,6 +123,9 @@ class AdaptiveMH(MetropolisHastings):
             if learned is None or not tune:
                 begin(chain, disperse)
             if learned is not None:
+                if draws is not None and chain.rng.random() < 0.5:
+                    # Should the moves have lost one of its modes, R-hat can then show it.
+                    learned = replace(learned, starts=draws)
                 result = yield from learned.tuner(chain, tune, calls)
             elif latents is None:
                 result = yield from AdaptiveWarmup(chain, tune, steps, calls).learn(earlier)

@@ -7,6 +7,7 @@ from functools import reduce
 from operator import or_
 
 import numpy as np
+from scipy.special import softmax
 
 from pymc_mhext.approximation.mixture import Mixture, blend
 from pymc_mhext.approximation.mixture_em import one_thread, single_component
@@ -54,13 +55,14 @@ _MOST_STEPS = 2000
 _FIRST_WINDOW, _FIRST_WINDOW_AN_ELEMENT = 150, 25
 _SETTLING = 40  # Transitions for each element, to reach typical values of what no search moves.
 _LEAST_BUDGET = (200, 20)  # Draws and steps, so that a short `tune` still learns something.
+_USUAL_TUNE = 1000  # A larger one asks for more patience.
 _BEST_TIME = 1.5  # The autocorrelation time that a good fit reaches.
 _STILL_GROWING = 1.6  # From one window's spread to the next.
 _RUNNING_AWAY = 30.0  # From the first window's spread to the last.
 _MIXED = 40  # Autocorrelation times. A shorter warm-up cannot tell whether the chain mixes.
 _SEARCH_SHARE = 0.6  # Of the calls that may be made.
 _SLIGHT = 5.0  # In log mass: a mode with under 1% of the heaviest one's.
-_MOST_MODES = 128  # In the first fit. Each slows every transition.
+_MOST_MODES, _LOST_MASS = 128, 0.01  # In the first fit, since each slows every transition.
 _BURN_IN = 10  # Autocorrelation times, in which a chain forgets the start that it was given.
 _LOOSE, _TIGHT = 2.2, 1.12  # Autocorrelation times of the draws: acceptable, and all but perfect.
 
@@ -158,6 +160,9 @@ class AdaptiveWarmup:
                 # No one fit suits a partner at every value of its integer.
                 fitted = np.setdiff1d(fitted, units.partners)
             first_fit = self._explore(fitted) if explores and len(fitted) else earlier
+        # A run that held several modes may have had more than a mixture can list.
+        if earlier and len(earlier.weights) > 1 and self._tune and not chain.target.calls_python:
+            first_fit = blend((1.0, self._explore(fitted)), (1.0, earlier.linearised))
         found = self._found
         noise = found.modes[0].noise if found.modes else float(chain.noisy)
         non_centred = hierarchy_coordinates(chain)
@@ -211,6 +216,10 @@ class AdaptiveWarmup:
             return single_component(chain.current[fitted], np.diag(scales[fitted]), 4.5)
         if math.prod(int(factor.labels.max()) + 1 for factor in self._found.factors) > _MOST_MODES:
             modes = modes[:1]  # No mixture could list them, so the jumps must do the work.
+        elif (
+            softmax([mode.log_mass for mode in self._found.modes])[_MOST_MODES:].sum() > _LOST_MASS
+        ):
+            self._found = self._found._replace(unsettled=Unsettled.MODES_LEFT)
         chain.set_state(modes[0].point, chain.evaluate(modes[0].point[None])[0])
         # Flattened weights give a light mode enough candidates to measure its mass.
         weights = np.exp([(mode.log_mass - modes[0].log_mass) / 3 for mode in modes])
@@ -231,7 +240,8 @@ class AdaptiveWarmup:
             return True
         if len(self._times) < 2 or (self._spreads[-1] > _STILL_GROWING * self._spreads[-2]).any():
             return False
-        return sum(self._lengths) > self._effort.patience * (self._time() - _BEST_TIME)
+        patience = self._effort.patience * max(1, self._tune / _USUAL_TUNE)
+        return sum(self._lengths) > patience * (self._time() - _BEST_TIME)
 
     def _time(self) -> float:
         """A window that happened to miss the sticky places looks better than the chain is."""

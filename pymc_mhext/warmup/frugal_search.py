@@ -43,7 +43,9 @@ class FrugalSearch(ModeSearch):
                 starts, _LATER_DRAWS if batch else _FIRST_DRAWS, count
             )
             if self._modes.found:
-                swapped = starts.swapped(self._modes.found[0].point, _SWAPS)
+                swapped = starts.swapped(
+                    np.array([m.point for m in heavy_modes(self._modes.found)]), _SWAPS
+                )
                 more = np.vstack([more, swapped])
                 their_logps = np.append(their_logps, self._density(swapped))
             points, logps = np.vstack([points, more]), np.append(logps, their_logps)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import softmax
 
+from pymc_mhext.approximation.annealing import anneal
 from pymc_mhext.approximation.bfgs import OutOfCalls, integer_coordinate_search
 from pymc_mhext.approximation.factors import Factor, find_factors
 from pymc_mhext.approximation.modes import NEGLIGIBLE, RIVAL, Mode, Modes
@@ -45,9 +46,10 @@ _FEWEST_CLIMBS = 4
 _STALLS_COUNTED, _STALLS_KEPT = 2, 24  # As modes to look for, and as components of the first fit.
 _SYMMETRY_TURNS = 3  # For the starts that symmetry suggests, where each temperature has one.
 UNSEEN_MASS = 0.01
-_UNLUCKY = (
-    3.0  # A basin with this many times 1 / n of the starts is missed once in twenty searches.
-)
+_RUGGED_AFTER, _RUGGED = 250, 40  # Climbs and modes, after which tempering joins the search.
+_ENCORES, _TWIN = 8, 3.0  # Further batches, after one that found a mode of about the best mass.
+_POPULATION, _CLIMBERS = 400, 64
+_UNLUCKY = 3.0  # A basin with 3 / n of the starts is missed by one search in twenty.
 
 
 class Found(NamedTuple):
@@ -94,6 +96,7 @@ class ModeSearch:
         )
         self._uniform = layout.mask(lambda s: family(s.variable) == "uniform") & layout.exponents
         self._climbs, self._scale = 0, min(1.0, _SMALL / len(elements)) ** 2
+        self._found_after: dict[Mode, int] = {}  # So many climbs.
         self._factored: tuple[list[Mode], list[Factor]] = ([], [])
 
     def run(self) -> Found:
@@ -127,15 +130,25 @@ class ModeSearch:
         least = max(_FEWEST_CLIMBS, int(scale * effort.first_climbs))
         most = max(_FEWEST_CLIMBS * least, int(scale * effort.most_climbs))
         wanted = max(least, 2 * np.prod([float(len(v)) for v in starts.choices.values()]))
-        drawn = 0
+        drawn, encores = 0, _ENCORES
         while (count := int(min(wanted - drawn, most - drawn, max(least, drawn)))) > 0:
+            before = set(self._modes.found)
             self._climb(*self._choose(starts, count))
             drawn += count
             distinct, unseen_mass = self._count_modes()
+            rugged = drawn >= _RUGGED_AFTER and (unseen_mass > UNSEEN_MASS or distinct > _RUGGED)
+            if rugged and not chain.target.calls_python:
+                self._anneal(starts)
+                distinct, unseen_mass = self._count_modes()
             if distinct > 1:
                 wanted = max(wanted, np.sqrt(distinct * (distinct + 1) / effort.unseen_share))
             if unseen_mass > UNSEEN_MASS:
                 wanted = max(wanted, 1.5 * drawn)
+            # A new heavy mode may have twins, which the next batch's symmetric starts would find.
+            fresh = not before.issuperset(heavy_modes(self._modes.found, _TWIN))
+            if fresh and distinct > 2 and encores and drawn >= min(wanted, most):
+                wanted = most = drawn + 2 * least
+                encores -= 1
             chain.progress.update(modes=distinct)
         return Unsettled.MODES_LEFT if unseen_mass > UNSEEN_MASS else Unsettled(0)
 
@@ -160,7 +173,9 @@ class ModeSearch:
 
     def _draw(self, starts: Starts, excess: int, count: int) -> tuple[Floats, Floats, Integers]:
         """Those of about ``excess`` draws that have a density, if possible ``count`` at least."""
-        modes = np.array([mode.point for mode in self._modes.found] or [self._density.origin])
+        modes = np.array(
+            [mode.point for mode in heavy_modes(self._modes.found)] or [self._density.origin]
+        )
         points = np.vstack(
             [starts.draw(excess * 3 // 4, modes[0]), starts.near(modes, excess // 4)]
         )
@@ -177,6 +192,20 @@ class ModeSearch:
             logps[lost] = self._density(points[lost])
         inside = logps > -np.inf
         return points[inside], logps[inside], groups[inside]
+
+    def _anneal(self, starts: Starts) -> None:
+        """Climb from the members of a tempered population. Being related, they make one hit."""
+        chain, hits = self._chain, {mode: mode.hits for mode in self._modes.found}
+        points = starts.draw(_POPULATION, self._density.origin)
+        moving = np.isin(range(chain.layout.size), self._elements) & ~chain.layout.integers
+
+        def prior(rows: Floats) -> Floats:
+            return chain.target.log_prior(chain.complete(rows))
+
+        points, logps = anneal(self._density, prior, points, moving, chain.rng)
+        self._climb(points[:_CLIMBERS], logps[:_CLIMBERS])
+        for mode in self._modes.found:
+            mode.hits = min(mode.hits, hits.get(mode, 0) + 1)
 
     def _climb(self, points: Floats, logps: Floats) -> None:
         modes = self._modes
@@ -208,7 +237,10 @@ class ModeSearch:
             modes,
             find_factors(self._density, modes, self._elements, self._chain.layout.integers),
         )
-        masses, hits = softmax([mode.log_mass for mode in modes]), [mode.hits for mode in modes]
+        masses = softmax([mode.log_mass for mode in modes])
+        # Starts are chosen away from known modes, so an old one is not expected to be hit again.
+        ages = [self._climbs / self._found_after.setdefault(mode, self._climbs) for mode in modes]
+        hits = [mode.hits + (age >= 2) for mode, age in zip(modes, ages, strict=True)]
         converged = np.array([mode.converged for mode in modes])
         # Climbs stall anywhere along a ridge, so there would be no end of such places.
         if masses @ converged < 0.5:
@@ -225,9 +257,9 @@ class ModeSearch:
         return distinct, unseen
 
 
-def heavy_modes(modes: list[Mode]) -> list[Mode]:
+def heavy_modes(modes: list[Mode], depth: float = NEGLIGIBLE) -> list[Mode]:
     """Those that hold real mass beside the first."""
-    return [mode for mode in modes if mode.log_mass > modes[0].log_mass - NEGLIGIBLE]
+    return [mode for mode in modes if mode.log_mass > modes[0].log_mass - depth]
 
 
 def _counts(layout: Layout) -> Integers:

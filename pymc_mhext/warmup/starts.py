@@ -1,8 +1,11 @@
 """Starts for a search, from the whole prior and beyond it. They cost no likelihood call."""
 
+from functools import cached_property
+from itertools import combinations
+
 import numpy as np
 
-from pymc_mhext.arrays import Floats, Integers
+from pymc_mhext.arrays import Floats, Integers, Table
 from pymc_mhext.chain import Chain
 
 _NEARBY_INTEGERS = np.arange(-2048.0, 2049)
@@ -18,6 +21,7 @@ _NEARER, _NEAREST = (
     0.03,
 )  # The draws at this temperature are pulled towards the best mode, this far.
 GROUPS = len(_TEMPERATURES)  # Rows this far apart are drawn alike.
+_MOST_EXCHANGED = 10  # More elements, or a longer axis, are seldom exchangeable components.
 _FLAT_RADII, _LOG_RADIUS = (0.3, 30.0), 3.0  # Where the prior never falls, and for a log there.
 
 
@@ -92,7 +96,7 @@ class Starts:
         return np.where(layout.integers, np.rint(points), points)
 
     def near(self, modes: Floats, count: int) -> Floats:
-        """Where symmetry puts other modes: opposite these, or with an element or two changed."""
+        """Where symmetry puts other modes: opposite these, relabelled, or with elements changed."""
         rng, dim = self._chain.rng, len(self._elements)
         origins = modes[rng.integers(len(modes), size=count) * (rng.random(count) < 0.5)]
         others = np.where(
@@ -101,15 +105,33 @@ class Starts:
         changed = np.zeros(origins.shape, dtype=bool)
         for rows in np.arange(count), np.arange(0, count, 4):
             changed[rows, self._elements[rng.integers(dim, size=len(rows))]] = True
-        return np.vstack([2 * self.centre - modes[:count], np.where(changed, others, origins)])
-
-    def swapped(self, mode: Floats, count: int) -> Floats:
-        """A mode with two elements exchanged, as when two parts of a model can trade places."""
-        first, second = (self._elements[side] for side in np.triu_indices(len(self._elements), 1))
-        pairs = self._chain.rng.permutation(len(first))[:count]
-        points, rows = np.tile(mode, (len(pairs), 1)), np.arange(len(pairs))
-        points[rows, first[pairs]], points[rows, second[pairs]] = (
-            mode[second[pairs]],
-            mode[first[pairs]],
+        relabelled = self.swapped(modes, count // 8)
+        return np.vstack(
+            [2 * self.centre - modes[:count], relabelled, np.where(changed, others, origins)]
         )
-        return points
+
+    def swapped(self, modes: Floats, count: int) -> Floats:
+        """Up to ``count`` rows in which two parts of a model have traded places."""
+        orders = self._exchanges
+        pairs = self._chain.rng.permutation(len(modes) * len(orders))[:count]
+        return np.take_along_axis(modes[pairs % len(modes)], orders[pairs // len(modes)], axis=1)
+
+    @cached_property
+    def _exchanges(self) -> Table:
+        """Orders that exchange two elements, or two indices along every axis of some length."""
+        layout, orders = self._chain.layout, []
+        real = self._elements[~layout.integers[self._elements]]
+        slots = [
+            slot for slot in layout.slots if np.isin(range(slot.start, slot.span.stop), real).all()
+        ]
+        for first, second in combinations(real[:_MOST_EXCHANGED], 2):
+            orders.append(order := np.arange(layout.size))
+            order[[first, second]] = second, first
+        for length in sorted({n for slot in slots for n in slot.shape if n <= _MOST_EXCHANGED}):
+            for pair in combinations(range(length), 2):
+                orders.append(order := np.arange(layout.size))
+                for slot in slots:
+                    for axis in np.flatnonzero(np.equal(slot.shape, length)):
+                        along = np.moveaxis(slot.view(order), axis, 0)
+                        along[list(pair)] = along[list(pair[::-1])]
+        return np.array(list(dict.fromkeys(map(tuple, orders))), np.int64).reshape(-1, layout.size)
