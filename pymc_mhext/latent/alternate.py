@@ -22,6 +22,7 @@ from pymc_mhext.moves.normal_walk import best_acceptance
 from pymc_mhext.stats import Kind, Unsettled
 from pymc_mhext.target.variables import list_names
 from pymc_mhext.warmup.adaptive import AdaptiveWarmup
+from pymc_mhext.warmup.scaling import hierarchy_coordinates, scaling_moves
 from pymc_mhext.warmup.schedule import Windows
 from pymc_mhext.warmup.windows import Tuner, WarmupResult, Window, run_tuner, run_unrecorded
 
@@ -31,6 +32,9 @@ _FIRST_REFIT = 8  # Cycles. Later refits come after twice as many, and so on.
 _EXPLORING = 64  # Cycles, in which a unit may still be far out in a tail.
 _STATES = 48  # For a refit: several times the coefficients of a unit's regression.
 _FEWEST_STEPS = 3  # Of the parameters in a cycle. A sweep costs as much as several.
+# Effects whose log scale varies by more than this are in a funnel, which is too curved for their
+# linear carriage. The cycle then also moves each parameter so many times in non-centred form.
+_FUNNEL, _SCALINGS = 0.12, 2
 _WATCHED = 64  # Latent elements whose autocorrelation is measured,
 _SLOW_QUANTILE = 0.9  # of which a few may look slow by chance.
 _LOOSE, _MOST_CYCLES = 2.2, 20  # The autocorrelation time to aim at, and the cycles in a draw.
@@ -50,6 +54,7 @@ class AlternatingWarmup:
         self._watched = np.concatenate([handled[:: -(-len(handled) // _WATCHED)], parameters])
         self._own_steps = max(_FEWEST_STEPS, len(parameters)) if len(parameters) else 0
         self._probs: Floats | None = None
+        self._scalings: list[Move] = []
         self._trace: list[Floats] = []
         self._states: deque[Floats] = deque(maxlen=_STATES)
         self._next_refit, self._gave_up = _FIRST_REFIT, False
@@ -65,6 +70,9 @@ class AlternatingWarmup:
         learning = self._learn(cycles)
         result = run_tuner(chain, learning) if whole else (yield from learning)
         self._latents.aim_walks(0.0)
+        chain.update_moves()
+        for move in self._scalings:
+            move.target_accept = 0.0
         yield Window(tune if whole else tune - cycles, 0)
         if self._latents.collapses:  # An evidence was expected, but these candidates give none.
             for move in self._moves:
@@ -145,9 +153,13 @@ class AlternatingWarmup:
         latents = self._latents
         latents.drop_windows(states[-1])
         self._gave_up = latents.collapses and latents.labels != self._shared.labels
+        if latents.effects:
+            self._refit_effects(states)
+        self._chain.update_moves()
         self._use_sweeps(exploring=len(self._trace) < _EXPLORING)
-        if not latents.effects:
-            return
+
+    def _refit_effects(self, states: Floats) -> None:
+        latents, chain, carriage = self._latents, self._chain, self._carriage
         scores, everything = Scores(latents.structure, states), [*latents.effects, *latents.jumps]
         gradients = []
         for units in (units for units in everything if units.continuous.size):
@@ -155,10 +167,16 @@ class AlternatingWarmup:
             fit_directions(units, gradient, curvatures)
             gradients.append(gradient)
         if len(self._trace) >= _FIRST_SWEEPS:
-            fit_carriage(self._carriage, scores, latents.effects, gradients[: len(latents.effects)])
+            fit_carriage(carriage, scores, latents.effects, gradients[: len(latents.effects)])
+        spreads = states[:, carriage.parameters].std(axis=0)
+        in_funnel = (spreads * abs(carriage.stretches).mean(axis=1) > _FUNNEL).any()
+        if in_funnel and len(self._trace) > 2 * _EXPLORING and not self._scalings:
+            coordinates = hierarchy_coordinates(chain)
+            moves = scaling_moves(chain, coordinates) if coordinates else []
+            self._scalings = [move for move in moves if move.index in carriage.parameters]
 
     def _use_sweeps(self, exploring: bool) -> None:
-        self._sweeps: list[Move] = self._latents.sweeps(exploring)
+        self._sweeps: list[Move] = self._latents.sweeps(exploring) + self._scalings * _SCALINGS
         self._moves, self._order = self._sweeps, list(range(len(self._sweeps)))
         self._chain.set_moves(self._sweeps)
 

@@ -18,6 +18,7 @@ from pymc_mhext.native.packing import unpack
 from pymc_mhext.native.routine import Pair, Rng, Routine, addresses, routine, run
 from pymc_mhext.target import Layout, Slot, Target
 from pymc_mhext.warmup.adaptive import adaptive_infos
+from pymc_mhext.warmup.scaling import Scaling
 
 
 def marginal_target(latents: Latents) -> "ReducedTarget":
@@ -34,7 +35,11 @@ def carried_target(latents: Latents, carriage: Carriage) -> "ReducedTarget":
 
 def parameter_infos(latents: Latents) -> list[MoveInfo]:
     """The kinds of move that the parameters may make."""
-    return adaptive_infos(_restrict(latents, omitted=[])[0]) if latents.parameters else []
+    if not latents.parameters:
+        return []
+    infos = adaptive_infos(_restrict(latents, omitted=[])[0])
+    infos += Scaling.infos(latents.structure.target.layout) if latents.effects else []
+    return list({info.kind: info for info in infos}.values())
 
 
 def _restrict(latents: Latents, omitted: Sequence[Slot]) -> tuple[Layout, Integers]:

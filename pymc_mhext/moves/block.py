@@ -4,7 +4,7 @@ One evaluation of the elementwise terms serves every unit. The result is reversi
 those terms, so the Hastings term is minus the change in that sum, and the kernel accepts it if the
 whole density agrees.
 
-A unit's continuous elements move along one direction at a time. The candidate is drawn from the
+A unit's continuous elements move along one direction at a time. The candidate is drawn around the
 normal that matches the density at three points of that line (as in Gamerman, 1997), so it follows
 the rest of the state with nothing to tune. If the unit's integer changes too, the normal is
 matched at the new value, and so the continuous elements go where that value needs them.
@@ -27,8 +27,10 @@ from pymc_mhext.stats import Kind
 from pymc_mhext.target.structure import Structure
 
 # A matched normal overshoots in a light tail and lags in a heavy one, so some units walk instead.
-_WALK_SHARE, _EXPLORING_WALK_SHARE = 0.06, 0.5
+_WALK_SHARE, _EXPLORING_WALK_SHARE = 0.04, 0.5
 _SHORTEST_WALK, _LOG_WALK_RANGE = 0.15, 5.0  # Relative to the direction's length.
+_DEGREES, _SCALE = 6, 0.95  # Of the Student-t that stands in for the normal, to enter such tails.
+_REACH = 2.0  # The furthest that its centre may be, in standard deviations.
 _FLATTEST = 1e-8  # Any less curvature may be rounding error.
 
 
@@ -47,8 +49,9 @@ def block_move(structure: Structure, units: Units, exploring: bool = False) -> M
     """A move that updates every unit. One that is ``exploring`` soon leaves a distant start."""
     count, size = len(units.continuous), len(structure.example)
     work = np.zeros((len(_Work._fields), count + 1))
+    reach = np.inf if exploring or len(units.integers) else _REACH
     share, values = _EXPLORING_WALK_SHARE if exploring else _WALK_SHARE, np.zeros(len(units.owners))
-    arrays = _Arrays(units, share, structure.terms, values, np.zeros(size), _Work(*work))
+    arrays = _Arrays(units, share, reach, structure.terms, values, np.zeros(size), _Work(*work))
     lines = units.continuous.shape[1]
     evaluations = lines * (7 if len(units.integers) else 5) or 1
     return Move(Routine(_propose, arrays), Kind.BLOCK, cost=2.0 + evaluations, units=units.walks)
@@ -62,12 +65,12 @@ class _Work(NamedTuple):
     before: Floats  # and at three points of a line.
     centre: Floats
     after: Floats
-    means: Floats  # Of the normal that matches those,
+    means: Floats  # Of the normal that matches those.
     precisions: Floats
-    log_roots: Floats  # and half the log of its precision.
     steps: Floats  # From the state to the candidate, along the line.
     jumps: Floats  # The same for its integer.
-    log_hastings: Floats
+    forward: Floats  # The log densities of its proposal.
+    reverse: Floats
     lots: Floats  # Below one if it walks.
     none: Floats
 
@@ -75,6 +78,7 @@ class _Work(NamedTuple):
 class _Arrays(NamedTuple):
     units: Units
     walk_share: float
+    reach: float
     terms: Routine
     values: Floats  # Of the terms.
     trial: Floats  # A state.
@@ -107,20 +111,20 @@ def _update(arrays: _Arrays, y: Floats, line: int, rng: Rng) -> None:
         _match_normals(arrays, y, line, work.none, work.jumps, work.logps, rng)
         for unit in range(count):
             work.lots[unit] = walk = uniform(rng) / arrays.walk_share
-            noise = rng.standard_normal()
+            chi_square = 0.0
+            for _ in range(_DEGREES // 2):
+                chi_square += 2 * rng.standard_exponential()
+            noise = rng.standard_normal() * math.sqrt(_DEGREES / chi_square) * _SCALE
             work.steps[unit] = work.means[unit] + noise / math.sqrt(work.precisions[unit])
-            work.log_hastings[unit] = noise**2 / 2 - work.log_roots[unit]
             if walk < 1:
                 work.steps[unit] = noise * _SHORTEST_WALK * math.exp(walk * _LOG_WALK_RANGE)
+        _log_proposals(work, 1.0, work.forward)
     _evaluate(arrays, y, line, work.steps, 0.0, work.jumps, work.trials, rng)
     if lines:
         _match_normals(arrays, y, line, work.steps, work.none, work.trials, rng)
-        for unit in range(count):
-            gap = work.steps[unit] + work.means[unit]
-            back = work.log_roots[unit] - work.precisions[unit] * gap**2 / 2
-            work.log_hastings[unit] = 0.0 if work.lots[unit] < 1 else work.log_hastings[unit] + back
+        _log_proposals(work, -1.0, work.reverse)
     for unit in range(count):
-        log_ratio = work.trials[unit] - work.logps[unit] + work.log_hastings[unit]
+        log_ratio = work.trials[unit] - work.logps[unit] + work.reverse[unit] - work.forward[unit]
         accepted = rng.standard_exponential() > -log_ratio
         if lines or work.jumps[unit]:
             totals.proposed += 1
@@ -163,10 +167,19 @@ def _match_normals(
     for unit in range(len(centre)):
         precision = 2 * centre[unit] - before[unit] - after[unit]
         concave = (precision > _FLATTEST) & (precision < np.inf)
-        work.means[unit] = (after[unit] - before[unit]) / (2 * precision) if concave else 0.0
-        work.precisions[unit] = precision if concave else 1.0
-    for unit in range(len(centre)):
-        work.log_roots[unit] = log(work.precisions[unit]) / 2
+        precision = work.precisions[unit] = precision if concave else 1.0
+        mean = (after[unit] - before[unit]) / (2 * precision) if concave else 0.0
+        reach = arrays.reach / math.sqrt(precision)
+        work.means[unit] = min(max(mean, -reach), reach)
+
+
+@inner
+def _log_proposals(work: _Work, sign: float, logqs: Floats) -> None:
+    """The log density of each step, or of its opposite, up to a constant. A walk's cancels."""
+    for unit in range(len(logqs)):
+        square = work.precisions[unit] * (sign * work.steps[unit] - work.means[unit]) ** 2
+        logq = log(work.precisions[unit] / (1 + square / (_DEGREES * _SCALE**2)) ** (_DEGREES + 1))
+        logqs[unit] = 0.0 if work.lots[unit] < 1 else logq / 2
 
 
 @inner

@@ -9,7 +9,7 @@ import numpy as np
 
 from pymc_mhext.arrays import Flags
 from pymc_mhext.chain import Chain
-from pymc_mhext.kernel.move import MoveInfo
+from pymc_mhext.kernel.move import Move, MoveInfo
 from pymc_mhext.moves.non_centred import non_centred
 from pymc_mhext.moves.reparameterised import Coordinates, reparameterised
 from pymc_mhext.stats import Kind
@@ -34,16 +34,21 @@ class Scaling(Adapter):
         return [MoveInfo(Kind.SCALING, 1 + members)] * bool(_parents(layout).any())
 
     def init(self, survey: Survey) -> None:
-        chain, parents = self.chain, _parents(self.chain.layout)
-        if survey.non_centred is None:
-            return
-        cost = 1.0 if chain.target.calls_python else _COST
-        for move in (move for move in SingleSite(chain).moves if parents[move.element]):
-            element = move.element if parents.sum() > _FEW else -1
-            if chain.layout.exponents[move.element]:
-                move.max_step_size = _LARGEST_LOG_STEP
-            carrying = reparameterised(move, survey.non_centred)
-            self.moves.append(replace(carrying, kind=Kind.SCALING, element=element, cost=cost))
+        if survey.non_centred is not None:
+            self.moves = scaling_moves(self.chain, survey.non_centred)
+
+
+def scaling_moves(chain: Chain, coordinates: Coordinates) -> list[Move]:
+    """A move for each element that sets another's prior."""
+    parents, moves = _parents(chain.layout), []
+    cost = 1.0 if chain.target.calls_python else _COST
+    for move in (move for move in SingleSite(chain).moves if parents[move.element]):
+        element = move.element if parents.sum() > _FEW else -1
+        if chain.layout.exponents[move.element]:
+            move.max_step_size = _LARGEST_LOG_STEP
+        carrying = reparameterised(move, coordinates)
+        moves.append(replace(carrying, kind=Kind.SCALING, element=element, cost=cost))
+    return moves
 
 
 def hierarchy_coordinates(chain: Chain) -> Coordinates | None:
