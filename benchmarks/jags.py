@@ -42,7 +42,7 @@ def timed_jags(model: JagsModel, names: list[str], draws: int) -> Timed:
         for file, text in files.items():
             (folder / file).write_text(text)
         began = time.perf_counter()
-        subprocess.run([PROGRAM, "run.cmd"], cwd=folder, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run([PROGRAM, "run.cmd"], cwd=folder, check=True, capture_output=True)
         return Timed(time.perf_counter() - began, _read_coda(folder, draws))
 
 
