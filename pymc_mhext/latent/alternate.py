@@ -78,6 +78,8 @@ class AlternatingWarmup:
             for move in self._moves:
                 move.kind = Kind.GUIDED if move.kind == Kind.INDEPENDENCE else move.kind
         chain.set_moves(self._moves, probs=self._probs, order=self._order)
+        if tune and not cycles:
+            result = result._replace(unsettled=Unsettled.CALLS_TOO_FEW)
         names = list_names(self._latents.handled)
         return result._replace(
             steps=self._steps or len(self._order) * (self._count_cycles() if whole else 1),

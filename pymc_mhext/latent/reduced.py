@@ -74,7 +74,12 @@ class ReducedTarget(Target):
         shadow.progress = chain.progress
         chain.progress.follow(shadow.counters)
         shadow.set_position(self.values_at(chain.current))
-        shadow.set_state(shadow.current, shadow.evaluate(shadow.current[None])[0])
+        density = np.array(
+            [chain.log_density - self.coordinates.from_states(chain.current[None])[1][0], 0]
+        )
+        if not np.isfinite(density[0]):  # A count is outside its window.
+            [density] = shadow.evaluate(shadow.current[None])
+        shadow.set_state(shadow.current, density)
         return shadow
 
     def values_at(self, state: Floats) -> Floats:
