@@ -15,13 +15,15 @@ from pymc_mhext.warmup.starts import Starts
 
 _FIRST_DRAWS, _LATER_DRAWS, _SWAPS = 320, 112, 24  # For each batch of climbs.
 _BATCH, _FEWEST = 6, 2  # Climbs.
-_MOST_BATCHES = 16
+_MOST_BATCHES = 14  # They grow, to about 200 climbs in all.
 _HIGH = 0.7  # The quantile above which draws are clustered.
 _OUTLIER = 2.0  # In standard deviations of the log surprise,
 _LEAST_SURPRISE = 0.1  # which is zero where a quadratic is exact.
 # The search ends when the modes have been reached this often, and as often again for each one. A
 # mode that is as easy to reach would have shown by then. On a rugged density few climbs reach any,
 _HITS, _CLIMBS_A_HIT = 5, 3  # so this many climbs count as one that did.
+_CLIMBS_A_PAIR = 1.7  # Of summits, high or low. Where many have shown, many more may hide.
+_RIDGE = 3.0  # In log density. A climb that stalled this near the best is on the best one's ridge.
 
 
 def suits_frugal_search(chain: Chain) -> bool:
@@ -62,6 +64,8 @@ class FrugalSearch(ModeSearch):
             hits = max(sum(mode.hits for mode in heavy), self._climbs / _CLIMBS_A_HIT)
             known = distinct, found[:1]
             enough = hits >= self._scale * _HITS * (1 + distinct) and unseen_mass <= UNSEEN_MASS
+            summits = sum(m.converged or m.logp < found[0].logp - _RIDGE for m in found)
+            enough &= self._climbs >= self._scale * _CLIMBS_A_PAIR * summits * (summits + 1)
             if not chosen or (enough and known == last):
                 break
             last = known

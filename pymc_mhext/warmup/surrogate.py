@@ -14,6 +14,7 @@ from pymc_mhext.approximation.covariance import independence_loss
 from pymc_mhext.approximation.gaussian_process import count_terms
 from pymc_mhext.approximation.mixture import Mixture
 from pymc_mhext.approximation.mixture_em import one_thread
+from pymc_mhext.approximation.modes import NEGLIGIBLE
 from pymc_mhext.approximation.surrogate import Evaluations, Surrogate, typical_depth
 from pymc_mhext.approximation.tempering import Tempering
 from pymc_mhext.arrays import Flags, Floats
@@ -37,6 +38,7 @@ _PULLS = 4  # How often a first point that fell too deep is drawn in towards its
 _SHALLOW = 3.0  # In typical depths: the part of a mode that the surrogate should describe.
 _PLANNED_DRAWS = 4000  # The rounds end when they have cost what a perfect fit would save on these,
 _PATIENCE, _PROGRESS = 6, 0.7  # or when so many have not cut the least loss to this share.
+_MOST_ROUNDS = 20
 _USABLE = 1.5  # The most that the surrogate's errors may add to the autocorrelation time,
 _COVERED = 0.02  # and that a mixture which falls short of it may.
 _UNSURE, _MOST_UNSURE = 1.5, 0.005  # A standard error, and the share of mass that may exceed it.
@@ -86,6 +88,15 @@ def suits_surrogate(chain: Chain) -> bool:
     return not (layout.integers.any() or layout.angles.any())
 
 
+def _looks_tractable(survey: Survey) -> bool:
+    """Not if the values are noisy, a hierarchy has a funnel, or modes multiply beyond the list."""
+    modes, gains = survey.search.modes, [factor.gains for factor in survey.search.factors]
+    places = [np.sum(each > each.max() - NEGLIGIBLE) for each in gains if each is not None]
+    if modes and survey.non_centred and not modes[0].converged:
+        return False
+    return survey.noise < _QUIET and np.prod(places, dtype=float) <= max(len(modes), 1)
+
+
 class SurrogateRounds:
     """Learns on a chain, from a survey and the evaluations that it ``paid`` for."""
 
@@ -102,13 +113,12 @@ class SurrogateRounds:
 
     def run(self) -> Screened | None:
         """The kernel, unless the surrogate is poor or too few calls are left to tell."""
-        size = (_BATCH + _BATCH_AN_ELEMENT * self._dim) * np.sqrt(len(self._modes.weights))
+        modes = len(self._modes.weights)
+        size = (_BATCH + _BATCH_AN_ELEMENT * self._dim) * np.sqrt(modes)
         size = _WORKERS * int(np.ceil(size / _WORKERS))
         first = count_terms(self._dim) + size // 2
-        if self._survey.noise > _QUIET:
-            return None
-        modes = len(self._modes.weights)
-        if modes > _MOST_MODES or self._survey.spare_calls() < _PULLS * first * modes + size:
+        affordable = self._survey.spare_calls() >= _PULLS * first * modes + size
+        if not (affordable and modes <= _MOST_MODES and _looks_tractable(self._survey)):
             return None
         try:
             with np.errstate(all="ignore"):
@@ -135,7 +145,7 @@ class SurrogateRounds:
                 return self._freeze(
                     surrogate, loss, self._chain.rng.choice(fresh.points, size, p=chances)
                 )
-            if stalled and (loss > _USABLE or len(losses) > 3 * _PATIENCE):
+            if (stalled and loss > _USABLE) or len(losses) >= _MOST_ROUNDS:
                 break
             if np.median(self._depths(fresh.logps)) > _SHALLOW:  # The mixture followed a mirage.
                 self._begin_fit(surrogate.outline)
