@@ -43,6 +43,12 @@ def a_thousand_signs():
     return lambda p: (p["x"] < 0).mean(axis=-1), share, None
 
 
+def prior_against_data():
+    x = pm.StudentT("x", nu=4, mu=0, sigma=0.05, shape=2)
+    pm.StudentT("y", nu=4, mu=x, sigma=0.05, observed=[0.1, -20])
+    return lambda p: p["x"][..., 1] < -10, 0.5, None
+
+
 def noisy_twins():
     rng = np.random.default_rng(0)
     solve = pytensor.wrap_py([pt.dscalar], [pt.dscalar])(lambda x: np.array(rng.normal(x * x, 0.2)))
@@ -83,6 +89,7 @@ def cauchy_tails():
 TARGETS = [
     narrow_heavy_mode,
     a_thousand_signs,
+    prior_against_data,
     noisy_twins,
     product_in_a_box,
     turned_banana,

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import softmax
 
 from pymc_mhext.approximation.annealing import anneal
-from pymc_mhext.approximation.bfgs import OutOfCalls, integer_coordinate_search
+from pymc_mhext.approximation.bfgs import BatchedBFGS, OutOfCalls, integer_coordinate_search
 from pymc_mhext.approximation.factors import Factor, find_factors
 from pymc_mhext.approximation.modes import NEGLIGIBLE, RIVAL, Mode, Modes
 from pymc_mhext.arrays import Floats, Integers
@@ -48,6 +48,8 @@ _SYMMETRY_TURNS = 3  # For the starts that symmetry suggests, where each tempera
 UNSEEN_MASS = 0.01
 _RUGGED_AFTER, _RUGGED = 250, 40  # Climbs and modes, after which tempering joins the search.
 _ENCORES, _TWIN = 8, 3.0  # Further batches, after one that found a mode of about the best mass.
+_PRIOR_REMOVED = 0.99  # What is left holds the elements that the data say nothing about.
+_DATA_ITERATIONS, _FAR = 25, 5.0  # The latter in standard deviations.
 _POPULATION, _CLIMBERS = 400, 64
 _UNLUCKY = 3.0  # A basin with 3 / n of the starts is missed by one search in twenty.
 
@@ -123,7 +125,37 @@ class ModeSearch:
         if self._modes.found:
             first = self._modes.found[0]
             self._density.bound(self._elements[starts.flat], first.point, first.spread[starts.flat])
+            if starts.heavy_tailed:
+                self._follow_the_data(first)
         return self._climb_from_elsewhere(starts)
+
+    def _follow_the_data(self, mode: Mode) -> None:
+        """Start where the likelihood alone leads. A heavy-tailed prior may give way to it there."""
+
+        def likelihood(rows: Floats) -> Floats:
+            return np.nan_to_num(
+                self._density(rows) - _PRIOR_REMOVED * self._prior(rows),
+                nan=-np.inf,
+                neginf=-np.inf,
+            )
+
+        real = ~self._chain.layout.integers[self._elements]
+        basis, point = np.zeros((real.sum(), len(mode.point))), mode.point[None].copy()
+        basis[:, self._elements[real]] = np.diag(mode.spread[real])
+        climber = BatchedBFGS(likelihood, point, likelihood(point), basis, self._chain.noisy)
+        for _ in range(_DATA_ITERATIONS):
+            if not (real.any() and climber.advance(np.arange(1))[0]):
+                break
+        far = self._elements[abs(point[0] - mode.point)[self._elements] > _FAR * mode.spread]
+        if len(far):  # Each element may give way alone.
+            points = np.vstack(
+                [point, np.where(np.eye(len(mode.point), dtype=bool)[far], point, mode.point)]
+            )
+            logps = self._density(points)
+            self._climb(points[logps > -np.inf], logps[logps > -np.inf])
+
+    def _prior(self, points: Floats) -> Floats:
+        return self._chain.target.log_prior(self._chain.complete(points))
 
     def _climb_from_elsewhere(self, starts: Starts) -> Unsettled:
         chain, effort, scale = self._chain, self._effort, self._scale
@@ -198,11 +230,7 @@ class ModeSearch:
         chain, hits = self._chain, {mode: mode.hits for mode in self._modes.found}
         points = starts.draw(_POPULATION, self._density.origin)
         moving = np.isin(range(chain.layout.size), self._elements) & ~chain.layout.integers
-
-        def prior(rows: Floats) -> Floats:
-            return chain.target.log_prior(chain.complete(rows))
-
-        points, logps = anneal(self._density, prior, points, moving, chain.rng)
+        points, logps = anneal(self._density, self._prior, points, moving, chain.rng)
         self._climb(points[:_CLIMBERS], logps[:_CLIMBERS])
         for mode in self._modes.found:
             mode.hits = min(mode.hits, hits.get(mode, 0) + 1)

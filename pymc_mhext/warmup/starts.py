@@ -13,6 +13,7 @@ _OCTAVES = 30  # A prior is scanned from 1e-9 to 1e9 on each side of its centre,
 _FINE_SCAN = 30  # at two points an octave for up to this many elements, and else at one.
 _DEEPEST = 40.0  # A fall in log prior. Beyond it lies no start.
 _FALLS = 3.0  # A prior that has not fallen by this at the end of the scan is flat.
+_POWER_TAIL = 30.0  # How much further the deepest fall lies. An exponential tail's is 13 times.
 _ABSURD_LOG = 20.0
 # The prior is raised to one over each of these in turn. Data can put a mode where the prior is low.
 _TEMPERATURES = np.array([1.0, 0.25, 1.0, 2.0, 0.1, 4.0, 1.0, 9.0])
@@ -59,6 +60,8 @@ class Starts:
         rising = layout.exponents[elements] & (abs(offsets[drops.argmin(axis=1)]) > _ABSURD_LOG)
         self.flat = rising | ~(drops[:, [0, -1]] > _FALLS).all(axis=1)
         self._drops = np.where(drops < _DEEPEST, drops, np.inf)
+        near, far = ((abs(offsets) * (drops < depth)).max(axis=1) for depth in (_FALLS, _DEEPEST))
+        self.heavy_tailed = bool(((far > _POWER_TAIL * near) & ~self.flat).any())
         # Where the choices are bounded, the starts cover them evenly.
         integers = elements[layout.integers[elements]]
         self.choices = {e: values for e in integers if len(values := bounded_values(chain, e))}
