@@ -97,10 +97,13 @@ def by_moments(sample: Sample) -> Mixture:
     return single_component(mean, cholesky_from_qr(deviations))
 
 
-def refit(mixture: Mixture, sample: Sample, transport: bool = True) -> tuple[Mixture, float]:
+def refit(
+    mixture: Mixture, sample: Sample, transport: bool = True, modes: int = 1
+) -> tuple[Mixture, float]:
     """Improve a mixture, and its map if allowed, and add components while they help.
 
-    Also returns a score, by which fits to one sample can be compared.
+    Also returns a score, by which fits to one sample can be compared. Components are charged for in
+    it, beyond one for each of the ``modes`` that are known without the sample.
     """
     size = sample.points.shape[1]
     if transport:
@@ -113,7 +116,6 @@ def refit(mixture: Mixture, sample: Sample, transport: bool = True) -> tuple[Mix
     images, log_jacobians = mixture.transport.apply(sample.points)
     logps = None if sample.logps is None else sample.logps - log_jacobians
     sample = replace(sample, points=images, logps=logps)
-    given = len(mixture.weights)
     mixture, score = _maximise(mixture, sample)
     # Akaike's penalty, for one component's parameters.
     penalty = (size * (size + 3) / 2 + 2) / sample.ess
@@ -125,9 +127,8 @@ def refit(mixture: Mixture, sample: Sample, transport: bool = True) -> tuple[Mix
         if not larger_score > score + max(added * penalty, _WORTH_A_COMPONENT):
             break
         mixture, score = larger, larger_score
-    return mixture, score + float(sample.weights @ log_jacobians) - penalty * (
-        len(mixture.weights) - given
-    )
+    charge = penalty * max(len(mixture.weights) - modes, 0)
+    return mixture, score + float(sample.weights @ log_jacobians) - charge
 
 
 def with_defensive_components(mixture: Mixture, modes: Mixture | None = None) -> Mixture:

@@ -48,6 +48,7 @@ _POOR, _GOOD = (
 )  # Acceptances: gradients help below one, and weights tell τ above the other.
 _WORTH_A_SEARCH = 0.6  # Below this acceptance, other coordinates are tried,
 _FOR_A_CHART = 4  # if there are this many effective draws for each element.
+_FOR_MOMENTS = 0.6  # Effective draws for each squared element. With fewer, gradients say more.
 _SWITCH = 0.03  # The gain in mean log density for which the coordinates are changed.
 _REACH = 3.5  # The standard deviations of each component that count as seen.
 _WITHIN_ONE = 0.9  # The share of gradients that must be finite, and from a single mode.
@@ -64,18 +65,6 @@ class _Fit(NamedTuple):
     mixture: Mixture
     points: Floats  # Those that it was fitted to, in the chart.
     score: float
-
-
-def _refitted(
-    chart: Chart, sample: Sample, start: Mixture | None, transport: bool
-) -> Iterator[_Fit]:
-    """A fit from this start, or else afresh. None comes of a degenerate sample."""
-    with suppress(np.linalg.LinAlgError):
-        own, log_jacobian = chart.sample(sample)
-        mixture, score = refit(start or by_moments(own), own, transport)
-        score += log_jacobian - _SWITCH * (start is None)
-        if np.isfinite(score) and np.isfinite(mixture.linearised.log_determinants).all():
-            yield _Fit(chart, mixture, own.points, score)
 
 
 class FittedProposal(Adapter):
@@ -97,6 +86,8 @@ class FittedProposal(Adapter):
         self._elements, self._spare_calls = survey.fitted, survey.spare_calls
         self._modes = first.linearised if len(first.weights) > 1 else None
         self._adapts = survey.adapts
+        stalls = sum(not mode.converged for mode in survey.search.modes)
+        self._summits = max(1, len(first.weights) - stalls)
         self._samples: list[Sample] = []
         self._atlas = Atlas(self.chain, self._elements, survey.non_centred)
         self._use(self._atlas.plain, first, first.linearised.means)
@@ -116,7 +107,7 @@ class FittedProposal(Adapter):
         pooled, fit = pool(self._samples, chain.rng), self.fit
         smooth = chain.layout.covers_model and not (chain.noisy or chain.layout.integers.any())
         with suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
-            scarce = pooled.ess < 0.6 * dim * (dim + 3)
+            scarce = pooled.ess < _FOR_MOMENTS * dim * (dim + 3)
             if smooth and self.acceptance < _POOR and scarce and not self.chart.layers:
                 fit = self._from_gradients(fit, window.states)
         with one_thread(), np.errstate(all="ignore"):
@@ -125,19 +116,30 @@ class FittedProposal(Adapter):
 
     def _fits(self, present: Mixture, sample: Sample) -> list[_Fit]:
         """The present fit improved, and fresh ones in other coordinates."""
-        fits = list(_refitted(self.chart, sample, present, transport=True))
+        fits = list(self._refitted(self.chart, sample, present))
         if self._modes is not None and not present.transport.conditioners:
-            fits += _refitted(self.chart, sample, present, transport=False)
+            fits += self._refitted(self.chart, sample, present, transport=False)
         poor = self.acceptance < _WORTH_A_SEARCH
         if sample.ess > _FOR_A_CHART * len(self._elements):
             for chart in self._atlas.alternatives(poor):
                 if chart is not self.chart or len(present.weights) > 1:
-                    fits += _refitted(chart, sample, None, transport=True)
+                    fits += self._refitted(chart, sample)
             if poor and fits:
                 with suppress(np.linalg.LinAlgError):
                     if turned := max(fits, key=lambda each: each.score).chart.aligned(sample):
-                        fits += _refitted(turned, sample, None, transport=True)
+                        fits += self._refitted(turned, sample)
         return fits
+
+    def _refitted(
+        self, chart: Chart, sample: Sample, start: Mixture | None = None, transport: bool = True
+    ) -> Iterator[_Fit]:
+        """A fit from this start, or else afresh. None comes of a degenerate sample."""
+        with suppress(np.linalg.LinAlgError):
+            own, log_jacobian = chart.sample(sample)
+            mixture, score = refit(start or by_moments(own), own, transport, self._summits)
+            score += log_jacobian - _SWITCH * (start is None)
+            if np.isfinite(score) and np.isfinite(mixture.linearised.log_determinants).all():
+                yield _Fit(chart, mixture, own.points, score)
 
     def has_run_away(self) -> bool:
         """A proper posterior may lie at absurd values too, but then the fit describes it."""

@@ -48,8 +48,7 @@ _SYMMETRY_TURNS = 3  # For the starts that symmetry suggests, where each tempera
 UNSEEN_MASS = 0.01
 _RUGGED_AFTER, _RUGGED = 250, 40  # Climbs and modes, after which tempering joins the search.
 _ENCORES, _TWIN = 8, 3.0  # Further batches, after one that found a mode of about the best mass.
-_PRIOR_REMOVED = 0.99  # What is left holds the elements that the data say nothing about.
-_DATA_ITERATIONS, _FAR = 25, 5.0  # The latter in standard deviations.
+_DATA_ITERATIONS, _FAR = 16, 5.0  # The latter in standard deviations.
 _POPULATION, _CLIMBERS = 400, 64
 _UNLUCKY = 3.0  # A basin with 3 / n of the starts is missed by one search in twenty.
 
@@ -134,7 +133,7 @@ class ModeSearch:
 
         def likelihood(rows: Floats) -> Floats:
             return np.nan_to_num(
-                self._density(rows) - _PRIOR_REMOVED * self._prior(rows),
+                self._density(rows) - self._prior(rows),
                 nan=-np.inf,
                 neginf=-np.inf,
             )
@@ -143,9 +142,9 @@ class ModeSearch:
         basis, point = np.zeros((real.sum(), len(mode.point))), mode.point[None].copy()
         basis[:, self._elements[real]] = np.diag(mode.spread[real])
         climber = BatchedBFGS(likelihood, point, likelihood(point), basis, self._chain.noisy)
-        for _ in range(_DATA_ITERATIONS):
-            if not (real.any() and climber.advance(np.arange(1))[0]):
-                break
+        # Far from the data the slope is so slight that a climber would think it had arrived.
+        for _ in range(_DATA_ITERATIONS if real.any() else 0):
+            climber.advance(np.arange(1))
         far = self._elements[abs(point[0] - mode.point)[self._elements] > _FAR * mode.spread]
         if len(far):  # Each element may give way alone.
             points = np.vstack(
