@@ -208,7 +208,7 @@ def _switches(structure: Structure, slot: Slot, real: Slot) -> bool:
     if real.size != slot.size or slot.variable not in parents:
         return False
     return (
-        real in structure.linked or structure.components(elements_of([real])).max() + 1 < real.size
+        real in structure.linked or len(set(structure.components(elements_of([real])))) < real.size
     )
 
 

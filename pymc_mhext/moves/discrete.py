@@ -15,13 +15,13 @@ from pymc_mhext.native.routine import Pair, Rng, Routine, routine, uniform
 from pymc_mhext.stats import Kind
 from pymc_mhext.target import Slot
 
+_STAYING = 0.1  # Staying put is free, and always flipping would be periodic.
+
 
 def redraws(slot: Slot, categories: int) -> list[Move]:
-    """For each element, a uniform draw from its categories.
-
-    The current one is among them. Staying put is free, and always flipping would be periodic.
-    """
-    first = weighted_redraw(slot.start, np.arange(categories + 1.0), np.ones(categories))
+    """For each element, a uniform draw from its other categories (Liu, 1996)."""
+    first = Move(Routine(_other, _Categories(categories)), Kind.ELEMENT)
+    first.min_step_size = first.max_step_size = 1.0  # It has no step size.
     return [replace(first, index=i, element=i) for i in range(slot.start, slot.span.stop)]
 
 
@@ -47,6 +47,10 @@ def transfers(elements: Integers, spread: Floats) -> list[Move]:
     return moves
 
 
+class _Categories(NamedTuple):
+    number: int
+
+
 class _Table(NamedTuple):
     edges: Floats
     cumulative: Floats
@@ -57,6 +61,16 @@ class _Cells(NamedTuple):
     elements: Integers
     scales: Floats
     cumulative: Floats
+
+
+@routine
+def _other(x: Floats, y: Floats, context: int, rng: Rng, index: int, step_size: float) -> Pair:
+    count, u = unpack(context, _Categories).number, uniform(rng)
+    if u < _STAYING or count < 2:
+        return math.log(_STAYING), math.log(_STAYING)
+    y[index] = (x[index] + 1 + math.floor((count - 1) * uniform(rng))) % count
+    logq = math.log((1 - _STAYING) / (count - 1))
+    return logq, logq
 
 
 @routine

@@ -12,11 +12,12 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numba import njit
 
 from pymc_mhext.arrays import Flags, Floats, Integers, Matrices, Matrix, Table
 from pymc_mhext.kernel.move import Move
 from pymc_mhext.kernel.transition import log_density
-from pymc_mhext.native.numerics import dot, helper, pick
+from pymc_mhext.native.numerics import dot, pick
 from pymc_mhext.native.packing import unpack
 from pymc_mhext.native.routine import Pair, Rng, Routine, keep_callees_private, routine, uniform
 from pymc_mhext.stats import Kind
@@ -25,6 +26,15 @@ _LEAST_CHANCE = 0.02  # Of new values, however poor they look, since the expansi
 _MOST_CHANCE = 0.9  # Always flipping would be periodic.
 _DOF = 5.0  # Of the Student-t draw, for each element. Normal tails would stick under a heavy prior.
 _LEAST_PIVOT = 0.25  # Of the prior's precision, where the likelihood curves upwards.
+
+# Handing these large tuples to a function would cost more than the update's arithmetic.
+inlined = njit(
+    error_model="numpy",
+    forceinline=True,
+    _nrt=False,
+    no_cpython_wrapper=True,
+    no_cfunc_wrapper=True,
+)
 
 
 class Expansion(NamedTuple):
@@ -62,13 +72,20 @@ def flip(expansion: Expansion, scan: Scan, prior: Table, updates: float) -> Move
     """A run of updates, as many as the step size. ``prior`` holds the stages that cost no call."""
     most = 2 + 2 * int(np.diff(expansion.bounds).max())
     block = _Block(
-        np.zeros(2, np.int64),
-        *np.zeros((2, most), np.int64),
-        *np.zeros((4, most)),
-        *np.zeros((3, 2, most)),
-        np.zeros((2, most, most)),
+        sizes=np.zeros(2, np.int64),
+        features=np.zeros(most, np.int64),
+        owners=np.zeros(most, np.int64),
+        saved_values=np.zeros(most),
+        saved_features=np.zeros(most),
+        slopes=np.zeros(most),
+        offsets=np.zeros(most),
+        values=np.zeros((2, most)),
+        active=np.zeros((2, most)),
+        shifts=np.zeros((2, most)),
+        chols=np.zeros((2, most, most)),
     )
-    arrays = _Arrays(expansion, scan, prior, np.zeros(len(expansion.elements)), block)
+    flat = int(expansion.hessian.any(axis=1).argmax())
+    arrays = _Arrays(expansion, scan, prior, np.zeros(len(expansion.elements)), flat, block)
     return Move(Routine(_propose, arrays), Kind.FLIP, step_size=updates, min_step_size=1.0)
 
 
@@ -93,6 +110,7 @@ class _Arrays(NamedTuple):
     scan: Scan
     prior: Table
     features: Floats
+    flat: int  # How many features come before the first with any second derivative.
     block: _Block
 
 
@@ -123,18 +141,18 @@ def _propose(x: Floats, y: Floats, context: int, rng: Rng, index: int, step_size
     return prior + total, first
 
 
-@helper
+@inlined
 def _log_prior(stages: Table, x: Floats, rng: Rng) -> float:
     logp, log_jacobian, _ = log_density(stages, x, rng)
     return logp + log_jacobian
 
 
-@helper
+@inlined
 def _column(expansion: Expansion, unit: int, value: float) -> int:
     return int(min(max(value - expansion.lowest[unit], 0.0), expansion.counts[unit] - 1.0))
 
 
-@helper
+@inlined
 def _extend(expansion: Expansion, row: Floats, unit: int, value: float) -> float:
     """Read a row of a table, which goes on beyond each end in a straight line."""
     column = _column(expansion, unit, value)
@@ -144,7 +162,7 @@ def _extend(expansion: Expansion, row: Floats, unit: int, value: float) -> float
     return row[column] + abs(beyond) * (row[column] - row[column - 1 if column else 1])
 
 
-@helper
+@inlined
 def _read_features(expansion: Expansion, x: Floats, features: Floats) -> None:
     for i in range(len(features)):
         features[i] = x[expansion.elements[i]] - expansion.centres[i]
@@ -154,7 +172,7 @@ def _read_features(expansion: Expansion, x: Floats, features: Floats) -> None:
             features[i] *= expansion.active[i, column]
 
 
-@helper
+@inlined
 def _choose_block(arrays: _Arrays, x: Floats, unit: int, rng: Rng) -> None:
     """Take a unit, perhaps a mate, and new values that would lead back to these as often."""
     expansion, scan, block = arrays.expansion, arrays.scan, arrays.block
@@ -181,7 +199,7 @@ def _choose_block(arrays: _Arrays, x: Floats, unit: int, rng: Rng) -> None:
         block.values[1, 0] = expansion.lowest[unit] + (other if other < count else other - count)
 
 
-@helper
+@inlined
 def _update(arrays: _Arrays, y: Floats, rng: Rng, normalised: bool) -> tuple[float, float, float]:
     """Change the block. Returns both log proposal densities, and the expanded likelihood's gain."""
     expansion, block, features = arrays.expansion, arrays.block, arrays.features
@@ -191,10 +209,12 @@ def _update(arrays: _Arrays, y: Floats, rng: Rng, normalised: bool) -> tuple[flo
         block.saved_values[i] = y[expansion.elements[feature]]
         block.saved_features[i], features[feature] = features[feature], 0.0
     for i in range(size):
-        row = block.features[i]
-        block.slopes[i] = expansion.gradient[row] + dot(
-            expansion.hessian[row], features, len(features)
-        )
+        row, flat = block.features[i], arrays.flat
+        block.slopes[i] = expansion.gradient[row]
+        if row >= flat:
+            block.slopes[i] += dot(
+                expansion.hessian[row, flat:], features[flat:], len(features) - flat
+            )
 
     mass, log_root = _condition(expansion, block, np.int64(0))
     reverse = log_root + _log_student(_distance(expansion, block), size - integers)
@@ -234,17 +254,17 @@ def _update(arrays: _Arrays, y: Floats, rng: Rng, normalised: bool) -> tuple[flo
     return forward, reverse, _likelihood(expansion, block, new, offsets, size) - before
 
 
-@helper
+@inlined
 def _chance(odds: float) -> float:
     return min(max(odds, _LEAST_CHANCE), _MOST_CHANCE)
 
 
-@helper
+@inlined
 def _log_student(distance: float, dim: int) -> float:
     return -(_DOF + 1) * dim / 2 * math.log1p(distance / (_DOF * dim))
 
 
-@helper
+@inlined
 def _likelihood(expansion: Expansion, block: _Block, row: int, offsets: Floats, size: int) -> float:
     """The expanded log likelihood, up to a constant, at the block's first ``size`` features."""
     total = 0.0
@@ -258,7 +278,7 @@ def _likelihood(expansion: Expansion, block: _Block, row: int, offsets: Floats, 
     return total
 
 
-@helper
+@inlined
 def _condition(expansion: Expansion, block: _Block, row: int) -> Pair:
     """Find the reals' normal conditional. Returns its log mass and its root's log determinant."""
     integers, size, offsets = block.sizes[0], block.sizes[1], block.offsets
@@ -295,7 +315,7 @@ def _condition(expansion: Expansion, block: _Block, row: int) -> Pair:
     return mass - log_root, log_root
 
 
-@helper
+@inlined
 def _distance(expansion: Expansion, block: _Block) -> float:
     """The square of the present reals' whitened distance from their conditional mean."""
     total, chol = 0.0, block.chols[0]

@@ -24,8 +24,11 @@ _SMALLEST = 0.3  # A step size at which nearly every multiple is one.
 def lattice_walk(steps: sparse.csr_array, groups: list[Integers]) -> Move:
     """Each step has a number for each group. It is shared out among the group's elements."""
     sizes = np.cumsum([0, *map(len, groups)])
-    parts = (part.astype(np.int64) for part in (steps.indptr, steps.indices, steps.data))
-    move = Move(Routine(_walk, _Steps(*parts, sizes, np.concatenate(groups))), Kind.TRANSFER)
+    bounds, places, amounts = (
+        a.astype(np.int64) for a in (steps.indptr, steps.indices, steps.data)
+    )
+    arrays = _Steps(bounds, places, amounts, sizes, np.concatenate(groups))
+    move = Move(Routine(_walk, arrays), Kind.TRANSFER)
     move.min_step_size, move.max_step_size = _SMALLEST, LARGEST_INTEGER_STEP
     return move
 

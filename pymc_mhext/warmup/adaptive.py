@@ -14,6 +14,7 @@ from pymc_mhext.approximation.mixture_em import one_thread, single_component
 from pymc_mhext.arrays import Floats, Integers
 from pymc_mhext.chain import Chain
 from pymc_mhext.kernel.move import Move, MoveInfo
+from pymc_mhext.kernel.state import AT_RANDOM
 from pymc_mhext.stats import Unsettled
 from pymc_mhext.target import Layout
 from pymc_mhext.target.propriety import is_flat
@@ -51,6 +52,7 @@ class _Effort:
 _COMPILED = _Effort(first_window=3, patience=4000, most_steps=100, extra_steps=24)
 _PYTHON = _Effort(first_window=1, patience=600, most_steps=25, extra_steps=0)
 _BESIDE_OTHERS = 3  # Steps for each element. More gain little while the other steps stand still.
+_BESIDE_A_SWEEP = 0.5  # The fewest picks at random for each integer, for all the other moves.
 _MOST_STEPS = 2000
 _FIRST_WINDOW, _FIRST_WINDOW_AN_ELEMENT = 150, 25
 _SETTLING = 40  # Transitions for each element, to reach typical values of what no search moves.
@@ -63,6 +65,7 @@ _MIXED = 40  # Autocorrelation times. A shorter warm-up cannot tell whether the 
 _SEARCH_SHARE = 0.6  # Of the calls that may be made.
 _SLIGHT = 5.0  # In log mass: a mode with under 1% of the heaviest one's.
 _MOST_MODES, _LOST_MASS = 128, 0.01  # In the first fit, since each slows every transition.
+_RESOLVED = 2.0  # The shortest autocorrelation time that noise lets a window's states show.
 _BURN_IN = 10  # Autocorrelation times, in which a chain forgets the start that it was given.
 _LOOSE, _TIGHT = 2.2, 1.12  # Autocorrelation times of the draws: acceptable, and all but perfect.
 
@@ -186,7 +189,20 @@ class AdaptiveWarmup:
         unsettled = self._unsettled(done) if self._tune else Unsettled.UNTUNED * (not earlier)
         steps = self._steps or self._choose_steps()
         yield from schedule.finish(self._adapters, steps)
+        if chain.layout.integers.any() and not chain.layout.covers_model:
+            steps = self._add_sweep(steps)
         return self._result(steps, Unsettled(unsettled))
+
+    def _add_sweep(self, steps: int) -> int:
+        """Beside other steps, give every integer a turn in each draw. Returns the draw's length."""
+        chain = self._chain
+        own = {self._singles.moves[i] for i in np.flatnonzero(chain.layout.integers)}
+        sweep = [i for i, move in enumerate(chain.moves) if move in own]
+        if self._steps is None:
+            steps = max(steps, len(sweep) + math.ceil(_BESIDE_A_SWEEP * len(sweep)))
+        picks = steps - len(sweep) if steps > len(sweep) else len(sweep)
+        chain.set_moves(chain.moves, probs=chain.move_probs, order=sweep + [AT_RANDOM] * picks)
+        return steps
 
     def _result(self, steps: int, unsettled: Unsettled) -> WarmupResult:
         found, error = self._found, self._screened.constant_error if self._screened else 0.0
@@ -232,6 +248,8 @@ class AdaptiveWarmup:
         # The weights tell it with much less noise, but only for the places that candidates reach.
         if np.isfinite(self.proposal.autocorr_time):
             time = max(time / 3, self.proposal.autocorr_time)
+        if self._times and time < _RESOLVED * window.history.every:
+            time = min(time, self._times[-1])  # The kept states lie too far apart to measure it.
         self._last = window
         self._spreads.append(window.spread[:-1][~self._chain.layout.integers])
         self._lengths.append(window.length)
@@ -266,7 +284,9 @@ class AdaptiveWarmup:
         # Under geometric decay, k transitions leave an autocorrelation time of coth(k * rate).
         rate = np.arctanh(1 / max(self._time(), 1.001))
         loose, tight = np.ceil(np.arctanh([1 / _LOOSE, 1 / _TIGHT]) / rate)
-        return int(min(self._most_steps, max(loose, min(tight, self._effort.extra_steps))))
+        cost = self._chain.move_probs @ [move.cost for move in self._chain.moves]
+        extra = self._effort.extra_steps // max(1, int(cost))
+        return int(min(self._most_steps, max(loose, min(tight, extra))))
 
     def _describe(self) -> str:
         """The share of each kind of move, in words."""

@@ -124,6 +124,6 @@ def _past_constraints(chain: Chain, state: Floats, changes: Change) -> LogDensit
 
     def is_constraint(part: Routine) -> bool:
         logps = probe(partial(total, [part]), state, changes)
-        return np.isin(logps, [-np.inf, total([part], state[None])[0]]).all()
+        return bool(np.isin(logps, [-np.inf, total([part], state[None])[0]]).all())
 
     return partial(total, [part for part in parts[:-1] if not is_constraint(part)] + parts[-1:])
