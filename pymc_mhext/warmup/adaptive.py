@@ -128,6 +128,7 @@ class AdaptiveWarmup:
         self._found = NOTHING_FOUND
         self._last: WindowSummary | None = None
         self._screened: Screened | None = None
+        self._steady = ~layout.integers  # The elements whose spread should settle.
         self._spreads: list[Floats] = []
         self._lengths: list[int] = []
         self._times: list[float] = []  # The longest autocorrelation time in each window.
@@ -166,6 +167,8 @@ class AdaptiveWarmup:
         # A run that held several modes may have had more than a mixture can list.
         if earlier and len(earlier.weights) > 1 and self._tune and not chain.target.calls_python:
             first_fit = blend((1.0, self._explore(fitted)), (1.0, earlier.linearised))
+        if units:
+            self._steady[units.partners] = False  # Theirs leaps between a slab's and the data's.
         found = self._found
         noise = found.modes[0].noise if found.modes else float(chain.noisy)
         non_centred = hierarchy_coordinates(chain)
@@ -251,7 +254,7 @@ class AdaptiveWarmup:
         if self._times and time < _RESOLVED * window.history.every:
             time = min(time, self._times[-1])  # The kept states lie too far apart to measure it.
         self._last = window
-        self._spreads.append(window.spread[:-1][~self._chain.layout.integers])
+        self._spreads.append(window.spread[:-1][self._steady])
         self._lengths.append(window.length)
         self._times.append(time)
         if self.proposal.has_run_away():
