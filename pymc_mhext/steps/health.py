@@ -25,6 +25,7 @@ from pymc_mhext.steps.host import Message
 from pymc_mhext.target import Slot
 from pymc_mhext.target.propriety import has_run_away
 from pymc_mhext.target.sums import is_constrained
+from pymc_mhext.target.variables import count_categories
 from pymc_mhext.warmup.windows import History, WarmupResult, Window
 
 _NUMBERS = re.compile(r"\d[\d.e+-]*|\W")
@@ -135,7 +136,8 @@ class Health:
         for key, slot in self._still(moved).items():
             frozen = np.zeros(len(integers), dtype=bool)
             frozen[slot.span] = ~moved[slot.span]
-            whole = bool(frozen[slot.span].all())
+            still = bool(frozen[slot.span].all())
+            whole = still and not self._is_flipped_with_others(slot, moved)
             tied = bool(whole and integers.sum() > 1 and is_constrained(layout, slot))
             found = judge_stillness(
                 chain.logps, states, frozen, integers, chain.rng, budget, whole, tied
@@ -144,6 +146,15 @@ class Health:
                 self.statistics[key] = found - slot.start
             elif whole:  # That some elements are certain says nothing of the variable.
                 self.statistics[key] = int(found)
+            elif still:
+                self.statistics[key] = int(Stillness.CERTAIN)
+
+    def _is_flipped_with_others(self, slot: Slot, moved: np.ndarray) -> bool:
+        """A lone indicator is judged as an element of an array would be, if its fellows move."""
+        chain = self._chain
+        indicators = chain.layout.mask(lambda s: s.size == 1 and count_categories(s.variable) == 2)
+        flips = any(move.kind == Kind.FLIP for move in chain.moves)
+        return flips and bool(indicators[slot.start] and moved[indicators].any())
 
     def _summary(self) -> StepSummary:
         chain, tuning = self._chain, self._tuning or WarmupResult(0)
