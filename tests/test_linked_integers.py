@@ -230,6 +230,24 @@ def test_inclusion_probabilities(prior):
     assert_means(sample(regression(**prior)), "on", model_probs(**prior) @ MODELS)
 
 
+def test_indicators_written_one_by_one():
+    with pm.Model() as model:
+        on = pm.Deterministic("on", pt.stack([pm.Bernoulli(f"on{i}", 0.5) for i in range(8)]))
+        b = pm.Normal("b", 0, 1e4, shape=8)
+        pm.Normal("y", pm.Normal("a", 0, 5) + X @ (on * b), 1, observed=Y)
+    assert_means(sample(model), "on", model_probs(1e4) @ MODELS)
+
+
+def test_beside_another_step_every_draw_tries_every_indicator():
+    with regression(1.0):
+        steps = [mh.AdaptiveMH("on", record=True, steps_per_draw=12), mh.AdaptiveMH(["a", "b"])]
+        idata = pm.sample(200, tune=100, step=steps, chains=1, random_seed=1, progressbar=False)
+    table = mh.transitions(idata).query("move == 'element'")
+    tried = [table[f"current_on[{i}]"] != table[f"candidate_on[{i}]"] for i in range(8)]
+    # One turn in ten proposes to stay. Picks at random would miss an element in over a quarter.
+    assert np.mean([element.groupby(table["draw"]).any() for element in tried]) > 0.88
+
+
 def test_a_selection_in_python_takes_few_calls_and_counts_each():
     calls = []
 

@@ -161,12 +161,13 @@ def _candidates(target: Target) -> tuple[list[Slot], list[Slot]]:
 def _arrange(structure: Structure, integers: list[Slot], reals: list[Slot]) -> Latents:
     latents = Latents(structure)
     supports: dict[Slot, Support] = {}
+    every_real = [slot for slot in structure.target.layout.slots if not slot.integer]
     for slot in integers:
         if slot in structure.linked:
             latents.obstacles[slot] = (
                 f"a term of {structure.linked[slot]!r} has many of its elements"
             )
-        elif children := [real for real in reals if _switches(structure, slot, real)]:
+        elif children := [real for real in every_real if _switches(structure, slot, real)]:
             latents.obstacles[slot] = f"it switches the prior of {list_names(children)}"
         elif (support := find_support(structure, slot)) is None:
             latents.obstacles[slot] = "its possible values could not be listed"
@@ -192,6 +193,10 @@ def _arrange(structure: Structure, integers: list[Slot], reals: list[Slot]) -> L
         if (larger := _plant(structure, together, elements_of(list(together)))) is not None:
             forest = larger
             latents.summed.append(slot)
+    small = [slot for slot in integers if slot.size <= FEW]
+    if any(slot not in latents.summed for slot in small):
+        # As with indicators that are written one by one: they must stay together to be swapped.
+        return _arrange(structure, [slot for slot in integers if slot not in small], reals)
     if forest is not None:
         latents.labels.append(Labels(structure, forest))
     for slot, support in supports.items():
@@ -207,9 +212,9 @@ def _switches(structure: Structure, slot: Slot, real: Slot) -> bool:
     parents = ancestors(real.variable.owner.inputs, blockers=structure.target.layout.model.free_RVs)
     if real.size != slot.size or slot.variable not in parents:
         return False
-    return (
-        real in structure.linked or len(set(structure.components(elements_of([real])))) < real.size
-    )
+    if real.size <= FEW or real in structure.linked:
+        return True
+    return len(set(structure.components(elements_of([real])))) < real.size
 
 
 def _add_layers(latents: Latents, slot: Slot, support: Support) -> None:
