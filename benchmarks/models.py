@@ -6,7 +6,6 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
-from pymc.pytensorf import join_nonshared_inputs
 
 
 def logistic_data(rows: int, size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -105,9 +104,3 @@ POSTERIORS: dict[str, Callable[[], pm.Model]] = {
     "logistic, 10 parameters, 1,000 rows": lambda: logistic(1000, 10),
     "latent Gaussian process, 13 parameters": latent_gp,
 }
-
-
-def flat_density(model: pm.Model) -> tuple[pt.TensorVariable, pt.TensorVariable]:
-    """One vector of all the unconstrained values, and the model's log density of it."""
-    [logp], flat = join_nonshared_inputs(model.initial_point(), [model.logp()], model.value_vars)
-    return flat, logp

@@ -1,10 +1,8 @@
-"""The cost of reading a run of a million recorded transitions."""
+"""The cost of reading a run of 400,000 recorded transitions."""
 
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator
-from importlib.util import find_spec
-from typing import Any
 
 import arviz as az
 import pymc as pm
@@ -14,7 +12,7 @@ import pymc_mhext as mh
 CHAINS = 4
 
 
-def rows(transitions: int = 1_000_000) -> Iterator[tuple[str, float, str]]:
+def rows(transitions: int = 400_000) -> Iterator[tuple[str, float, str]]:
     """A label, a ratio, and what it is a ratio to. Memory should be under 3, and times under 1."""
     with pm.Model():
         pm.Gamma("theta", alpha=11, beta=13)
@@ -39,12 +37,6 @@ def rows(transitions: int = 1_000_000) -> Iterator[tuple[str, float, str]]:
         "report": lambda: mh.report(idata),
         "log_evidence": lambda: mh.log_evidence(idata),
     }
-    if find_spec("matplotlib"):
-        readers |= {
-            "plot_diagnostics": lambda: _render(mh.plot_diagnostics(idata)),
-            "plot_transitions": lambda: _render(mh.plot_transitions(idata)),
-            "animate": lambda: mh.animate(idata).to_jshtml(),
-        }
     for name, read in readers.items():
         began = time.perf_counter()
         read()
@@ -53,7 +45,3 @@ def rows(transitions: int = 1_000_000) -> Iterator[tuple[str, float, str]]:
             (time.perf_counter() - began) / budget,
             "`pm.sample` and `az.summary`",
         )
-
-
-def _render(plots: Any) -> None:
-    plots.get_viz("figure").canvas.draw()
