@@ -18,14 +18,12 @@ from models import count, gamma, mixed, nested, pair, simplex
 from scipy import integrate, stats
 
 from pymc_mhext import AdaptiveMH
+from pymc_mhext.approximation.defence import with_defensive_components
 from pymc_mhext.approximation.fit_draws import fit_draws
 from pymc_mhext.approximation.fit_transport import fit_transport
 from pymc_mhext.approximation.mixture import Mixture, blend
-from pymc_mhext.approximation.mixture_em import (
-    Sample,
-    single_component,
-    with_defensive_components,
-)
+from pymc_mhext.approximation.mixture_em import single_component
+from pymc_mhext.approximation.sample import Sample
 from pymc_mhext.approximation.score_matching import match_scores
 from pymc_mhext.approximation.transport import TriangularMap
 from pymc_mhext.moves.discrete import weighted_redraw

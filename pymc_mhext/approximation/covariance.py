@@ -49,10 +49,10 @@ def effective_size(states: Floats) -> float:
     return len(states) / float(np.median(autocorrelation_times(states)))
 
 
-def regularised_cholesky(states: Floats, size: float, previous: Floats) -> Floats:
+def regularised_cholesky(states: Floats, ess: float, previous: Floats) -> Floats:
     """The Cholesky factor of the states' covariance, shrunk towards an earlier one."""
     white = solve_triangular(previous, (states - states.mean(axis=0)).T, lower=True)
-    return previous @ shrinkage_cholesky(white @ white.T / len(states), size)
+    return previous @ shrinkage_cholesky(white @ white.T / len(states), ess)
 
 
 def james_stein_factor(estimates: Floats, noise: float) -> Floats:
@@ -62,21 +62,21 @@ def james_stein_factor(estimates: Floats, noise: float) -> Floats:
     return np.maximum(1 - noise * np.minimum(0.8 / squares.mean(), 4 / squares), 0.0)
 
 
-def shrinkage_cholesky(covariance: Floats, size: float) -> Floats:
-    """Shrink a covariance from ``size`` independent draws towards the identity, and factor it.
+def shrinkage_cholesky(covariance: Floats, ess: float) -> Floats:
+    """Shrink a covariance from ``ess`` independent draws towards the identity, and factor it.
 
     Variances and correlations are each kept to the extent that they stand out from sampling noise.
     """
     count = len(covariance)
     variances = np.diag(covariance)
-    trust = size / (size + 2)
+    trust = ess / (ess + 2)
     scales = np.sqrt(trust * variances + (1 - trust) * np.minimum(1.0, 100 * variances + 0.01))
-    scales **= james_stein_factor(np.log(scales), 0.5 / size)
+    scales **= james_stein_factor(np.log(scales), 0.5 / ess)
     correlation = covariance / np.sqrt(np.outer(variances, variances) + 1e-300)
     np.fill_diagonal(correlation, 0.0)
     signal = (correlation**2).sum()
-    noise = (((1 - correlation**2) ** 2).sum() - count) / size
-    kept = np.clip(1 - noise / (signal + 1e-300), 0.0, 1 - 1 / (size + 2) ** 2)
+    noise = (((1 - correlation**2) ** 2).sum() - count) / ess
+    kept = np.clip(1 - noise / (signal + 1e-300), 0.0, 1 - 1 / (ess + 2) ** 2)
     return scales[:, None] * np.linalg.cholesky(kept * correlation + np.eye(count))
 
 

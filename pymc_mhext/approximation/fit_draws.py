@@ -7,7 +7,8 @@ import numpy as np
 from scipy.cluster.vq import kmeans2
 
 from pymc_mhext.approximation.mixture import Mixture, blend
-from pymc_mhext.approximation.mixture_em import Sample, by_moments, one_thread, refit
+from pymc_mhext.approximation.mixture_em import by_moments, one_thread, refit
+from pymc_mhext.approximation.sample import Sample
 
 _CLUSTERS = (4, 16, 96)
 _FEWEST_POINTS = 4  # Distinct ones, in a cluster.

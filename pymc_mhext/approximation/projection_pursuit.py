@@ -47,7 +47,9 @@ def _strongest_bend(white: Matrix, weights: Floats) -> tuple[float, Floats, Floa
         left = max(float(variance + skew**2 - pull @ pull), 1e-300)
         gradient = 4 * (fourth - weighted @ (t * (white @ pull))) / left
         gradient -= (4 * fourth - 6 * skew * pull) / variance
-        return np.log(left / variance), (gradient - direction * (gradient @ direction)) / length
+        return float(np.log(left / variance)), (
+            gradient - direction * (gradient @ direction)
+        ) / length
 
     moments = np.array([(weighted * column) @ white for column in white.T]).reshape(
         len(weighted), -1

@@ -12,7 +12,7 @@ from pytensor.graph.basic import Variable
 from pymc_mhext.approximation.covariance import effective_size
 from pymc_mhext.approximation.fit_draws import fit_draws
 from pymc_mhext.approximation.mixture import Mixture
-from pymc_mhext.approximation.mixture_em import Sample
+from pymc_mhext.approximation.sample import Sample
 from pymc_mhext.arrays import Floats, Integers
 from pymc_mhext.target import Layout
 from pymc_mhext.target.identity import digest

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
-from pymc_mhext.approximation.mixture_em import with_defensive_components
+from pymc_mhext.approximation.defence import with_defensive_components
 from pymc_mhext.chain import Chain
 from pymc_mhext.evaluation.cache import EvaluationCache
 from pymc_mhext.kernel.move import Move, MoveInfo

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_mhext.approximation.mixture_em import Sample
 from pymc_mhext.approximation.projection_pursuit import align_bends
+from pymc_mhext.approximation.sample import Sample
 from pymc_mhext.arrays import Floats, Integers, Matrix
 from pymc_mhext.chain import Chain
 from pymc_mhext.kernel.move import Move

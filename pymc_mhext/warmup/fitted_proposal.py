@@ -12,16 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_mhext.approximation.covariance import independence_time
+from pymc_mhext.approximation.defence import with_defensive_components
 from pymc_mhext.approximation.mixture import Mixture, blend, cholesky_from_qr
-from pymc_mhext.approximation.mixture_em import (
-    Sample,
-    by_moments,
-    one_thread,
-    pool,
-    refit,
-    single_component,
-    with_defensive_components,
-)
+from pymc_mhext.approximation.mixture_em import by_moments, one_thread, refit, single_component
+from pymc_mhext.approximation.sample import Sample, pool
 from pymc_mhext.approximation.score_matching import match_scores, measure_gradients
 from pymc_mhext.approximation.tail_compression import compression_beyond
 from pymc_mhext.arrays import Floats, Integers
