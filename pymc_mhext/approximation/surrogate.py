@@ -55,6 +55,14 @@ def typical_depth(dim: int) -> float:
     return 2 + dim / 2
 
 
+def doubt(errors: Floats) -> Floats:
+    """How much a prediction is lowered for its standard error."""
+    return np.maximum(errors - _TOLERANCE, 0.0) ** 2
+
+
+_doubt = helper(doubt)
+
+
 class Evaluations(NamedTuple):
     """Points, with the log prior and the log density at each."""
 
@@ -238,5 +246,5 @@ def _log_density(
     # Far from its data a regression may rise without bound. It is believed only where it is sure,
     # and not far above the top.
     excess = max(logp - top - _TOLERANCE, 0.0)
-    logp += _HOPE * min(error, _TOLERANCE) - max(error - _TOLERANCE, 0.0) ** 2 - 2 * excess
+    logp += _HOPE * min(error, _TOLERANCE) - _doubt(error) - 2 * excess
     return (logp, max(error + excess, 1e-300)) if math.isfinite(logp) else (-np.inf, np.inf)

@@ -15,7 +15,7 @@ from pymc_mhext.approximation.gaussian_process import count_terms
 from pymc_mhext.approximation.mixture import Mixture
 from pymc_mhext.approximation.mixture_em import one_thread
 from pymc_mhext.approximation.modes import NEGLIGIBLE
-from pymc_mhext.approximation.surrogate import Evaluations, Surrogate, typical_depth
+from pymc_mhext.approximation.surrogate import Evaluations, Surrogate, doubt, typical_depth
 from pymc_mhext.approximation.tempering import Tempering
 from pymc_mhext.arrays import Flags, Floats
 from pymc_mhext.chain import Chain
@@ -39,17 +39,18 @@ _SHALLOW = 3.0  # In typical depths: the part of a mode that the surrogate shoul
 _PLANNED_DRAWS = 4000  # The rounds end when they have cost what a perfect fit would save on these,
 _PATIENCE, _PROGRESS = 6, 0.7  # or when so many have not cut the least loss to this share.
 _MOST_ROUNDS = 20
-_USABLE = 1.5  # The most that the surrogate's errors may add to the autocorrelation time,
+_USABLE = 0.8  # The most that the surrogate's errors may add to the autocorrelation time,
 _COVERED = 0.02  # and that a mixture which falls short of it may.
 _UNSURE, _MOST_UNSURE = 1.5, 0.005  # A standard error, and the share of mass that may exceed it.
 _WINDOW, _WINDOW_AN_ELEMENT, _MOST_WINDOWS = 1500, 300, 3
 _FITS = 0.2  # The acceptance of a mixture that has found the surrogate's bulk.
 _STILL_GROWING = 1.3  # From one window's spread to the next.
 _DRAWS, _FINAL_DRAWS = 6000, 30_000  # Of the mixture. The latter give the proposal's constant.
-_MOST_TRIES = 300  # For each candidate, on average.
+_FEWEST_TRIES, _MOST_TRIES = 25, 300  # For each candidate. More reach further into the tails.
 _BOUND_QUANTILE, _BOUND_MARGIN = 0.998, 0.5  # Of log s - log q, over the surrogate's mass.
 _DEFENCE, _EXPLORATION = 0.01, 0.1  # The shares of candidates and of a batch that pass unscreened.
 _LOCAL, _LOCAL_A_LOSS = 0.005, 0.1  # The share of other moves, which free a chain that sticks.
+_TESTS = 0.25  # Of a batch, for the places that the surrogate doubts.
 _ERROR_RANGE = (0.03, 2.0)  # Within this, a batch goes to places in proportion to their error.
 
 
@@ -174,11 +175,15 @@ class SurrogateRounds:
     def _judge(self, cover: _Cover, size: int) -> tuple[Evaluations, Floats, float]:
         """Evaluate a batch. Returns it, its log weights, and the loss that errors would cause."""
         draws, screen = cover.draws, cover.screen
-        wanted = self._tempering(draws.logss) + np.log(np.clip(draws.errors, *_ERROR_RANGE))
-        log_ratios = wanted - draws.logqs
-        hot = Screen.for_draws(log_ratios, log_ratios.max(), _EXPLORATION, len(wanted) / size)
-        log_chances = hot.log_chances(log_ratios)
-        lots = np.log(self._chain.rng.random(len(wanted))) - log_chances
+        hot = self._tempering(draws.logss) + np.log(np.clip(draws.errors, *_ERROR_RANGE))
+        log_chances = _log_chances(hot - draws.logqs, size)
+        # Where the surrogate doubts a high prediction it proposes little, so mass could hide there.
+        hopes = np.minimum(draws.logss + doubt(draws.errors), self._tempering.top)
+        doubted = (draws.errors > _UNSURE) & (self._depths(hopes) < _SHALLOW)
+        if doubted.any():
+            tests = _log_chances(np.where(doubted, hopes - draws.logqs, -np.inf), _TESTS * size)
+            log_chances = np.minimum(np.logaddexp(log_chances, tests), 0.0)
+        lots = np.log(self._chain.rng.random(len(hot))) - log_chances
         rows = np.argsort(np.where(draws.errors > 0, lots, np.inf))[:size]
         fresh, loggs = self._evaluate(draws.points[rows]), (draws.logqs + log_chances)[rows]
         logfs = (draws.logqs + screen.log_chances(draws.logss - draws.logqs))[rows]
@@ -188,7 +193,9 @@ class SurrogateRounds:
         """Take in the last batch, but change nothing else about the surrogate that it judged."""
         with one_thread():
             self._use(surrogate.fit(self._data(), tune=False))
-            log_bound = self._follow().screen.log_bound
+            cover = self._follow()
+            screen = (cover if cover.settled else self._follow()).screen
+        log_bound = screen.log_bound + max(screen.log_rate + np.log(_FEWEST_TRIES), 0.0)
         draws = self._draw(_FINAL_DRAWS)
         screen = Screen.for_draws(draws.logss - draws.logqs, log_bound, _DEFENCE, _MOST_TRIES)
         independence, *local = (replace(move, target_accept=0.0) for move in self.proposal.moves)
@@ -280,3 +287,10 @@ def _two_sided(chain: Chain) -> Flags:
     far = chain.current + 20 * np.eye(chain.layout.size)
     log_jacobians = run_stages(chain.target.stages[:1], np.vstack([chain.current, far]))[:, 1]
     return chain.layout.exponents & (log_jacobians[1:] < log_jacobians[0] + 10)
+
+
+def _log_chances(log_ratios: Floats, count: float) -> Floats:
+    """Of keeping each draw, so that about ``count`` are kept, in proportion as far as can be."""
+    screen = Screen.for_draws(log_ratios, log_ratios.max(), _EXPLORATION, len(log_ratios) / count)
+    excess = max(screen.log_rate - np.log(count / len(log_ratios)), 0.0)
+    return screen.log_chances(log_ratios) - excess
