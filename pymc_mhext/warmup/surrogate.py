@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import softmax
 
 from pymc_mhext.approximation.covariance import independence_loss
 from pymc_mhext.approximation.gaussian_process import count_terms
@@ -36,6 +37,7 @@ _QUIET = 0.05  # Noise in the log density, such as a solver's, that a regression
 _BATCH, _BATCH_AN_ELEMENT, _WORKERS = 24, 12, 16  # A batch is a multiple of a large pool's size.
 _PULLS = 4  # How often a first point that fell too deep is drawn in towards its mode.
 _SHALLOW = 3.0  # In typical depths: the part of a mode that the surrogate should describe.
+_FRONTIER = 1.5  # And the part that it must be sure of.
 _PLANNED_DRAWS = 4000  # The rounds end when they have cost what a perfect fit would save on these,
 _PATIENCE, _PROGRESS = 6, 0.7  # or when so many have not cut the least loss to this share.
 _MOST_ROUNDS = 20
@@ -50,6 +52,7 @@ _FEWEST_TRIES, _MOST_TRIES = 25, 300  # For each candidate. More reach further i
 _BOUND_QUANTILE, _BOUND_MARGIN = 0.998, 0.5  # Of log s - log q, over the surrogate's mass.
 _DEFENCE, _EXPLORATION = 0.01, 0.1  # The shares of candidates and of a batch that pass unscreened.
 _LOCAL, _LOCAL_A_LOSS = 0.005, 0.1  # The share of other moves, which free a chain that sticks.
+_RIDGE_STALLS, _LOCAL_ON_RIDGE = 3, 0.1  # So many stalled climbs show a ridge with long, thin ends.
 _TESTS = 0.25  # Of a batch, for the places that the surrogate doubts.
 _ERROR_RANGE = (0.03, 2.0)  # Within this, a batch goes to places in proportion to their error.
 
@@ -79,6 +82,15 @@ class _Cover(NamedTuple):
     draws: _Draws
     screen: Screen
     settled: bool  # Whether it covers all, and the surrogate is sure of all, that holds mass.
+
+
+class _Verdict(NamedTuple):
+    """What a fresh batch says of the surrogate."""
+
+    points: Floats
+    log_weights: Floats  # They make the points a sample of the posterior.
+    loss: float  # What the surrogate's errors would add to the autocorrelation time.
+    closed: bool  # Whether the doubted places proved low. If not, a ridge goes on beyond them.
 
 
 def suits_surrogate(chain: Chain) -> bool:
@@ -129,27 +141,22 @@ class SurrogateRounds:
 
     def _rounds(self, surrogate: Surrogate, size: int) -> Screened | None:
         losses: list[float] = []
-        while self._survey.spare_calls() >= size:
+        while len(losses) < _MOST_ROUNDS and self._survey.spare_calls() >= size:
             with one_thread():
                 self._use(surrogate.fit(self._data(), tune=True))
                 cover = self._follow()
-            fresh, log_weights, loss = self._judge(cover, size)
-            losses.append(loss)
+            verdict = self._judge(cover, size)
+            losses.append(verdict.loss)
+            earlier = min(losses[:-_PATIENCE], default=np.inf)
+            stalled = min(losses[-_PATIENCE:]) >= _PROGRESS * earlier
             spent = sum(len(batch.logps) for batch in self._batches)
-            stalled = min(losses[-_PATIENCE:]) >= _PROGRESS * min(
-                losses[:-_PATIENCE], default=np.inf
-            )
-            if cover.settled and loss < (
-                _USABLE if stalled else min(spent / _PLANNED_DRAWS, _USABLE)
-            ):
-                chances = np.exp(log_weights - np.logaddexp.reduce(log_weights))
-                return self._freeze(
-                    surrogate, loss, self._chain.rng.choice(fresh.points, size, p=chances)
-                )
-            if (stalled and loss > _USABLE) or len(losses) >= _MOST_ROUNDS:
+            enough = _USABLE if stalled else min(spent / _PLANNED_DRAWS, _USABLE)
+            if cover.settled and verdict.closed and verdict.loss < enough:
+                return self._freeze(surrogate, verdict)
+            if stalled and min(losses) > _USABLE:
                 break
-            if np.median(self._depths(fresh.logps)) > _SHALLOW:  # The mixture followed a mirage.
-                self._begin_fit(surrogate.outline)
+            if np.median(self._depths(self._batches[0].logps)) > _SHALLOW:
+                self._begin_fit(surrogate.outline)  # The mixture has followed a mirage.
         self.fit = surrogate.outline
         return None
 
@@ -172,8 +179,8 @@ class SurrogateRounds:
         clouds = points.reshape(noise.shape)
         return Surrogate(prior, clouds, self._chain.layout.exponents, _two_sided(self._chain))
 
-    def _judge(self, cover: _Cover, size: int) -> tuple[Evaluations, Floats, float]:
-        """Evaluate a batch. Returns it, its log weights, and the loss that errors would cause."""
+    def _judge(self, cover: _Cover, size: int) -> _Verdict:
+        """Evaluate a batch, which the surrogate has not seen."""
         draws, screen = cover.draws, cover.screen
         hot = self._tempering(draws.logss) + np.log(np.clip(draws.errors, *_ERROR_RANGE))
         log_chances = _log_chances(hot - draws.logqs, size)
@@ -187,9 +194,11 @@ class SurrogateRounds:
         rows = np.argsort(np.where(draws.errors > 0, lots, np.inf))[:size]
         fresh, loggs = self._evaluate(draws.points[rows]), (draws.logqs + log_chances)[rows]
         logfs = (draws.logqs + screen.log_chances(draws.logss - draws.logqs))[rows]
-        return fresh, fresh.logps - loggs, independence_loss(fresh.logps - loggs, logfs - loggs)
+        found_high = (self._depths(fresh.logps) < _FRONTIER) & (draws.errors[rows] > _UNSURE)
+        loss = independence_loss(fresh.logps - loggs, logfs - loggs)
+        return _Verdict(fresh.points, fresh.logps - loggs, loss, found_high.sum() <= 1)
 
-    def _freeze(self, surrogate: Surrogate, loss: float, starts: Floats) -> Screened:
+    def _freeze(self, surrogate: Surrogate, verdict: _Verdict) -> Screened:
         """Take in the last batch, but change nothing else about the surrogate that it judged."""
         with one_thread():
             self._use(surrogate.fit(self._data(), tune=False))
@@ -199,10 +208,13 @@ class SurrogateRounds:
         draws = self._draw(_FINAL_DRAWS)
         screen = Screen.for_draws(draws.logss - draws.logqs, log_bound, _DEFENCE, _MOST_TRIES)
         independence, *local = (replace(move, target_accept=0.0) for move in self.proposal.moves)
-        share = _LOCAL + _LOCAL_A_LOSS * loss
+        on_ridge = sum(not mode.converged for mode in self._survey.search.modes) >= _RIDGE_STALLS
+        share = (_LOCAL_ON_RIDGE if on_ridge else _LOCAL) + _LOCAL_A_LOSS * verdict.loss
         probs = np.append(1 - share, np.full(len(local), share / len(local)))
         moves = [screened(independence, self._density, screen), *local]
-        return Screened(moves, probs, 1 + loss, starts, screen.rate_error)
+        chances = softmax(verdict.log_weights)
+        starts = self._chain.rng.choice(verdict.points, len(chances), p=chances)
+        return Screened(moves, probs, 1 + verdict.loss, starts, screen.rate_error)
 
     def _begin_fit(self, first: Mixture) -> None:
         self.proposal = FittedProposal(self._stand_in)
@@ -228,7 +240,7 @@ class SurrogateRounds:
             assert window is not None  # The stand-in has no budget.
             states, draws = self._at(window.states), self._draw(_DRAWS)
             log_weights, log_ratios = states.logss - window.logps, states.logss - states.logqs
-            weights = np.exp(log_weights - np.logaddexp.reduce(log_weights))
+            weights = softmax(log_weights)
             bound = np.quantile(log_ratios, _BOUND_QUANTILE, weights=weights, method="inverted_cdf")
             screen = Screen.for_draws(
                 draws.logss - draws.logqs, bound + _BOUND_MARGIN, _DEFENCE, _MOST_TRIES
