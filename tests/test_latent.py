@@ -182,3 +182,10 @@ def test_a_wrong_structure_is_caught_and_costs_speed_only(caplog, monkeypatch):
     idata = run(mh.AdaptiveMH(model=hidden_chain()), caplog)
     assert "Did not collapse 'z': the density could not be confirmed" in caplog.text
     assert_mean(idata.posterior["stay"], models.hidden_chain_posterior().mean)
+
+
+def test_too_many_linked_elements_are_refused_at_once():
+    with pm.Model():
+        pm.Potential("norm", pt.log(1 + pm.Normal("x", shape=1001).sum() ** 2))
+        with pytest.raises(ValueError, match=r"1,001 continuous elements.*'x'.*NUTS"):
+            mh.AdaptiveMH()

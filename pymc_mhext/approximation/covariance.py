@@ -7,6 +7,7 @@ from scipy.linalg import solve_triangular
 from pymc_mhext.arrays import Floats
 
 _LOCAL_ESCAPE = 0.02  # About how often a local move frees a state that is stuck.
+_NUMBERS_AT_ONCE = 2**17  # The transforms take ten times the memory of their input.
 
 
 def autocorrelation_times(states: Floats) -> Floats:
@@ -15,6 +16,10 @@ def autocorrelation_times(states: Floats) -> Floats:
     A quick figure for steering the tuning. ArviZ gives the one to report.
     """
     count = len(states)
+    if states.size > _NUMBERS_AT_ONCE and states.shape[1] > 1:
+        return np.concatenate(
+            [autocorrelation_times(half) for half in np.array_split(states, 2, 1)]
+        )
     centred = (states - states.mean(axis=0)).T
     length = next_fast_len(count + count // 2, real=True)
     spectrum = rfft(centred / (abs(centred).max(axis=1, keepdims=True) + 1e-300), length)

@@ -20,11 +20,17 @@ from pymc_mhext.target import Layout, Slot, Target
 from pymc_mhext.warmup.adaptive import adaptive_infos
 from pymc_mhext.warmup.scaling import Scaling
 
+_CHEAP_DATA = 1000  # A call that reads so few numbers is cheap, however often it passes over them.
+
 
 def marginal_target(latents: Latents) -> "ReducedTarget":
     """The posterior of the parameters alone."""
     layout, places = _restrict(latents, omitted=latents.summed)
-    return ReducedTarget(latents, layout, places, latents.labels[0].coordinates)
+    marginal = ReducedTarget(latents, layout, places, latents.labels[0].coordinates)
+    passes = 1 + latents.labels[0].forest.typical_rows
+    marginal.data_size *= passes
+    marginal.thrift = float(np.clip(marginal.data_size / _CHEAP_DATA, 1, passes))
+    return marginal
 
 
 def carried_target(latents: Latents, carriage: Carriage) -> "ReducedTarget":

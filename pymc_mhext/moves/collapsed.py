@@ -44,7 +44,7 @@ class Labels:
         """A Gibbs draw of all the labels, as one transition."""
         down, up, length = self.coordinates
         arrays = _SweepArrays(down, up, np.zeros(length))
-        return Move(Routine(_sweep, arrays), Kind.GIBBS, cost=1.0 + len(self.forest.values))
+        return Move(Routine(_sweep, arrays), Kind.GIBBS, cost=1.0 + self.forest.typical_rows)
 
     def redraw(self, state: Floats, rng: Rng) -> Floats:
         """The state with its labels drawn afresh, whatever they were."""

@@ -17,7 +17,8 @@ from pymc_mhext.steps.base import MetropolisHastings
 from pymc_mhext.steps.earlier_run import EarlierRun
 from pymc_mhext.steps.spec import SamplerSpec
 from pymc_mhext.steps.start import is_default_start, jitter_start, move_to_first
-from pymc_mhext.target import Target
+from pymc_mhext.target import Slot, Target
+from pymc_mhext.target.variables import list_names
 from pymc_mhext.warmup.adaptive import AdaptiveWarmup, Learned, adaptive_infos
 from pymc_mhext.warmup.fitted_proposal import fitted_elements
 from pymc_mhext.warmup.windows import Tuner
@@ -25,6 +26,7 @@ from pymc_mhext.warmup.windows import Tuner
 _START_CALLS = 2  # Each chain's own, which show whether the likelihood is noisy.
 _TYPICAL_CALLS = 500  # For each element: a first guess at a warm-up, for the time to go.
 _START_TRIES = 100
+_MOST_FITTED = 1000  # Tuning then takes millions of calls, and each move a million operations.
 
 
 class AdaptiveMH(MetropolisHastings):
@@ -93,6 +95,7 @@ class AdaptiveMH(MetropolisHastings):
     def _make_spec(self, target: Target) -> SamplerSpec:
         layout, start, steps, calls = target.layout, self._start, self._steps, self._calls
         latents, notes = find_latents(target)
+        _require_fittable(latents.parameters if latents else layout.slots)
         marginal = marginal_target(latents) if latents and latents.collapses else None
         # What one warm-up can learn for all chains, unless latent variables stay in each.
         learnable = marginal or (None if latents else target)
@@ -143,4 +146,15 @@ class AdaptiveMH(MetropolisHastings):
             draws_all=learnable is not None and len(fitted) == learnable.layout.size,
             settings={"max_tuning_calls": str(calls)},
             fingerprints={"start": "" if start is None else start.digest()},
+        )
+
+
+def _require_fittable(slots: list[Slot]) -> None:
+    reals = sorted((slot for slot in slots if not slot.integer), key=lambda slot: -slot.size)
+    if (size := sum(slot.size for slot in reals)) > _MOST_FITTED:
+        raise ValueError(
+            f"AdaptiveMH would have to fit a full covariance to {size:,} continuous elements, and "
+            f"it can fit {_MOST_FITTED:,}. Those of {list_names(reals[:1])} are the most, and they "
+            "cannot be updated apart: they share terms of the density, or it calls Python. Leave "
+            "them to NUTS, by giving AdaptiveMH only the other variables."
         )

@@ -49,6 +49,9 @@ class Target:
     are positive. The first also returns the log Jacobian from the state to the natural scale.
     """
 
+    # By how much a warm-up should cut what it spends freely, since each call does the work of many.
+    thrift = 1.0
+
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         require_no_point_masses(layout)

@@ -15,7 +15,7 @@ from scipy.sparse.csgraph import dijkstra
 from pymc_mhext.arrays import Floats, Integers, Matrix
 from pymc_mhext.target.structure import Structure
 
-_WIDEST_WINDOW = 256
+_TYPICAL_WINDOW, _WIDEST_WINDOW = 32, 256
 _MOST_ROWS = 1024
 # Moving one element at a time takes an evaluation for each, and mixes several times more slowly.
 _ROWS_FOR_AN_ELEMENT = 4
@@ -37,6 +37,11 @@ class Forest(NamedTuple):
     outer_limits: Integers
     owners: Integers  # The node of each term, or one more if it has none.
     roots: int
+
+    @property
+    def typical_rows(self) -> int:
+        """About how many evaluations the conditionals take."""
+        return len(self.values) * min(int(self.outer_limits.max()), _TYPICAL_WINDOW)
 
 
 def plant(

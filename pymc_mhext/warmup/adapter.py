@@ -77,7 +77,7 @@ class WindowSummary:
         columns = np.column_stack([self.states, self.logps])
         # As ranks would, this keeps a few visits to a heavy tail from hiding all the others.
         tamed = np.arcsinh((columns - np.median(columns, axis=0)) / (3 * self.spread + 1e-300))
-        return autocorrelation_times(np.hstack([tamed, abs(tamed)])).reshape(2, -1)
+        return np.array([autocorrelation_times(tamed), autocorrelation_times(abs(tamed))])
 
 
 class Adapter:

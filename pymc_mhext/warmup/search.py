@@ -172,7 +172,8 @@ class ModeSearch:
                 self._anneal(starts)
                 distinct, unseen_mass = self._count_modes()
             if distinct > 1:
-                wanted = max(wanted, np.sqrt(distinct * (distinct + 1) / effort.unseen_share))
+                enough = np.sqrt(distinct * (distinct + 1) / effort.unseen_share)
+                wanted = max(wanted, enough / chain.target.thrift)
             if unseen_mass > UNSEEN_MASS:
                 wanted = max(wanted, 1.5 * drawn)
             # A new heavy mode may have twins, which the next batch's symmetric starts would find.
