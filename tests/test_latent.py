@@ -189,3 +189,9 @@ def test_too_many_linked_elements_are_refused_at_once():
         pm.Potential("norm", pt.log(1 + pm.Normal("x", shape=1001).sum() ** 2))
         with pytest.raises(ValueError, match=r"1,001 continuous elements.*'x'.*NUTS"):
             mh.AdaptiveMH()
+
+
+def test_a_window_reaches_a_count_that_only_one_label_makes_likely(caplog):
+    with pm.Model() as model:
+        pm.Poisson("n", 60.0 * pm.Bernoulli("on", 0.4, shape=8))
+    assert_mean(run(mh.AdaptiveMH(model=model), caplog, 500).posterior["n"][..., 0], 24.0)

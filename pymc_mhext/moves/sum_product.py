@@ -163,12 +163,15 @@ def _evaluate_rows(arrays: _Arrays, logps: Matrix, x: Floats, rng: Rng) -> int:
                 state[element] = values[i] + forest.is_outer[i] * outer
             run(arrays.terms, state, arrays.values, rng, 0, 0.0)
             sums = logps[outer * len(forest.values) + digit]
+            before = logps[max(outer - 1, 0) * len(forest.values) + digit]
             sum_by_owner(arrays.values, forest.owners, sums)
             for node in range(len(peaks)):
                 meant = (digit < forest.inner_limits[node]) & (outer < forest.outer_limits[node])
                 sums[node] = sums[node] if meant else -np.inf
                 peaks[node] = max(peaks[node], sums[node])
-                matters = sums[node] >= peaks[node] - _NEGLIGIBLE
+                # The peak so far may belong to another label, while this one's is yet to come.
+                rises = sums[node] > (before[node] if outer else -np.inf)
+                matters = rises | (sums[node] >= peaks[node] - _NEGLIGIBLE)
                 wanted |= matters & (outer + 1 < forest.outer_limits[node])
         outer += 1
         wanted |= (forest.roots < len(peaks)) & (outer * len(forest.values) < len(logps))

@@ -288,7 +288,7 @@ class AdaptiveWarmup:
         rate = np.arctanh(1 / max(self._time(), 1.001))
         loose, tight = np.ceil(np.arctanh([1 / _LOOSE, 1 / _TIGHT]) / rate)
         cost = self._chain.move_probs @ [move.cost for move in self._chain.moves]
-        extra = self._effort.extra_steps // max(1, int(cost))
+        extra = np.ceil(self._effort.extra_steps // max(1, int(cost)) / self._chain.target.thrift)
         return int(min(self._most_steps, max(loose, min(tight, extra))))
 
     def _describe(self) -> str:
