@@ -109,7 +109,7 @@ class Report:
             ]
         rows = rows.assign(mcse_mean=errors)
         columns = {key: rows[key].map(form, na_action="ignore") for key, form in _FORMATS.items()}
-        return pd.DataFrame(columns).fillna("-")
+        return pd.DataFrame(columns, dtype=object).fillna("-")
 
 
 def _array(rows: pd.DataFrame) -> dict[str, str]:

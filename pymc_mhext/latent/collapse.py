@@ -9,7 +9,8 @@ from pymc_mhext.chain import Chain
 from pymc_mhext.latent.analysis import Latents
 from pymc_mhext.latent.reduced import ReducedTarget, hand_over, with_sweeps
 from pymc_mhext.target.variables import list_names
-from pymc_mhext.warmup.adaptive import AdaptiveWarmup, Learned
+from pymc_mhext.warmup.adaptive import AdaptiveWarmup
+from pymc_mhext.warmup.learned import Learned
 
 _STARTS = 64  # Each is a whole state, so many would fill the memory.
 _MOST_CUT_SHORT = 0.05  # The share of them at which the counts may outgrow their window.

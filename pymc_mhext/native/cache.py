@@ -24,8 +24,8 @@ def cached_njit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
 
     def decorate(function: Callable[..., Any]) -> Any:
         file = function.__code__.co_filename
-        # A function that was typed at a prompt has no source to follow.
-        if keep := pytensor.config.numba__cache and Path(file).is_file():
+        # A function that was typed at a prompt, or run from a page, has no module to follow.
+        if keep := pytensor.config.numba__cache and file.endswith(".py") and Path(file).is_file():
             CACHED_SRC_FUNCTIONS[function] = f"{function.__code__.co_firstlineno}-{stamp(file)}"
         return numba.njit(function, cache=keep, **options)
 

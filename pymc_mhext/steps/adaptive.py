@@ -19,8 +19,9 @@ from pymc_mhext.steps.spec import SamplerSpec
 from pymc_mhext.steps.start import is_default_start, jitter_start, move_to_first
 from pymc_mhext.target import Slot, Target
 from pymc_mhext.target.variables import list_names
-from pymc_mhext.warmup.adaptive import AdaptiveWarmup, Learned, adaptive_infos
+from pymc_mhext.warmup.adaptive import AdaptiveWarmup, adaptive_infos
 from pymc_mhext.warmup.fitted_proposal import fitted_elements
+from pymc_mhext.warmup.learned import Learned
 from pymc_mhext.warmup.windows import Tuner
 
 _START_CALLS = 2  # Each chain's own, which show whether the likelihood is noisy.

@@ -13,7 +13,7 @@ from pymc_mhext.approximation.mixture import Mixture, blend
 from pymc_mhext.approximation.mixture_em import one_thread, single_component
 from pymc_mhext.arrays import Floats, Integers
 from pymc_mhext.chain import Chain
-from pymc_mhext.kernel.move import Move, MoveInfo
+from pymc_mhext.kernel.move import MoveInfo
 from pymc_mhext.kernel.state import AT_RANDOM
 from pymc_mhext.stats import Unsettled
 from pymc_mhext.target import Layout
@@ -23,6 +23,7 @@ from pymc_mhext.warmup.fitted_proposal import FittedProposal, fitted_elements
 from pymc_mhext.warmup.flips import Flips
 from pymc_mhext.warmup.frugal_search import FrugalSearch, suits_frugal_search
 from pymc_mhext.warmup.jumps import Jumps
+from pymc_mhext.warmup.learned import Learned
 from pymc_mhext.warmup.move_probabilities import BySquaredJump
 from pymc_mhext.warmup.partners import find_units
 from pymc_mhext.warmup.redraws import Redraws
@@ -30,10 +31,11 @@ from pymc_mhext.warmup.scaling import Scaling, hierarchy_coordinates
 from pymc_mhext.warmup.schedule import Schedule, Windows
 from pymc_mhext.warmup.search import NOTHING_FOUND, ModeSearch, settle_counts
 from pymc_mhext.warmup.single_site import SingleSite
+from pymc_mhext.warmup.stopping import StoppingRule
 from pymc_mhext.warmup.surrogate import Screened, SurrogateRounds, suits_surrogate
 from pymc_mhext.warmup.swaps import Swaps
 from pymc_mhext.warmup.transfers import Transfers
-from pymc_mhext.warmup.windows import Tuner, WarmupResult, Window, run_tuner
+from pymc_mhext.warmup.windows import Tuner, WarmupResult, run_tuner
 
 # Each of these adds its moves to those of the fit and of single elements.
 FURTHER_ADAPTERS: list[type[Adapter]] = [Scaling, Redraws, Flips, Swaps, Transfers, Jumps]
@@ -58,14 +60,9 @@ _FIRST_WINDOW, _FIRST_WINDOW_AN_ELEMENT = 150, 25
 _SETTLING = 40  # Transitions for each element, to reach typical values of what no search moves.
 _LEAST_BUDGET = (200, 20)  # Draws and steps, so that a short `tune` still learns something.
 _USUAL_TUNE = 1000  # A larger one asks for more patience.
-_BEST_TIME = 1.5  # The autocorrelation time that a good fit reaches.
-_STILL_GROWING = 1.6  # From one window's spread to the next.
-_RUNNING_AWAY = 30.0  # From the first window's spread to the last.
-_MIXED = 40  # Autocorrelation times. A shorter warm-up cannot tell whether the chain mixes.
 _SEARCH_SHARE = 0.6  # Of the calls that may be made.
 _SLIGHT = 5.0  # In log mass: a mode with under 1% of the heaviest one's.
 _MOST_MODES, _LOST_MASS = 128, 0.01  # In the first fit, since each slows every transition.
-_RESOLVED = 2.0  # The shortest autocorrelation time that noise lets a window's states show.
 _BURN_IN = 10  # Autocorrelation times, in which a chain forgets the start that it was given.
 _LOOSE, _TIGHT = 2.2, 1.12  # Autocorrelation times of the draws: acceptable, and all but perfect.
 
@@ -74,31 +71,6 @@ def adaptive_infos(layout: Layout) -> list[MoveInfo]:
     """The kinds of move that ``AdaptiveMH`` may make."""
     kinds: list[type[Adapter]] = [FittedProposal, SingleSite, *FURTHER_ADAPTERS]
     return list({info.kind: info for kind in kinds for info in kind.infos(layout)}.values())
-
-
-@dataclass(frozen=True)
-class Learned:
-    """A frozen kernel, which every chain of a run may share."""
-
-    moves: list[Move]
-    probs: Floats
-    starts: Floats  # Rows, of which each chain takes one at random.
-    burn_in: int  # Transitions.
-    result: WarmupResult
-    order: list[int] | None = None  # If some moves take turns with the random picks.
-
-    def tuner(self, chain: Chain, tune: int, calls: float) -> Tuner:
-        """Start a chain on its own, and burn it in. Its other tuning draws stand still."""
-        chain.set_moves([replace(move) for move in self.moves], probs=self.probs, order=self.order)
-        if tune and chain.calls < calls:
-            start = self.starts[chain.rng.integers(len(self.starts))]
-            if np.isfinite((density := chain.evaluate(start[None])[0]).sum()):
-                chain.set_state(start, density)
-        steps = self.result.steps
-        draws = int(min(tune, -(-self.burn_in // steps), max(calls - chain.calls, 0) / steps))
-        yield Window(draws, steps)
-        yield Window(tune - draws, 0)
-        return self.result
 
 
 class AdaptiveWarmup:
@@ -126,22 +98,17 @@ class AdaptiveWarmup:
         self.proposal, self._singles = FittedProposal(chain), SingleSite(chain)
         self._adapters: list[Adapter] = [self._singles]
         self._found = NOTHING_FOUND
-        self._last: WindowSummary | None = None
+        self._starts: Floats | None = None  # About a sample of the posterior.
         self._screened: Screened | None = None
-        self._steady = ~layout.integers  # The elements whose spread should settle.
-        self._spreads: list[Floats] = []
-        self._lengths: list[int] = []
-        self._times: list[float] = []  # The longest autocorrelation time in each window.
+        self._time = np.inf  # The autocorrelation time that the frozen moves should have.
 
     def run(self, earlier: Mixture | None = None) -> Learned:
         """Learn at once, from a fit to an earlier run if there is one."""
         chain = self._chain
         result = run_tuner(chain, self.learn(earlier))
-        starts = chain.current[None, : chain.layout.size].copy()
-        if self._last is not None:
-            starts = self._last.states[len(self._last.states) // 2 :]
-        elif self._screened is not None:
-            starts = self._screened.starts
+        starts = self._starts
+        if starts is None:
+            starts = chain.current[None, : chain.layout.size].copy()
         # If the moves should fail to cross between modes, only chains that begin apart can show it.
         modes = self._found.modes
         summits = [
@@ -149,52 +116,71 @@ class AdaptiveWarmup:
         ]
         if len(summits) > 1:
             starts = np.vstack([starts, np.resize(summits, starts.shape)])
-        return Learned(chain.moves, chain.move_probs, starts, int(_BURN_IN * self._time()), result)
+        return Learned(chain.moves, chain.move_probs, starts, int(_BURN_IN * self._time), result)
 
     def learn(self, earlier: Mixture | None = None) -> Tuner:
         """The same, in windows that add up to the tuning draws."""
-        chain, schedule, fitted = self._chain, self._schedule, fitted_elements(self._chain.layout)
-        spare_calls = schedule.spare_calls if self._tune else lambda: 0
-        screens, explores = self._tune > 0 and suits_surrogate(chain), self._tune and not earlier
+        chain = self._chain
+        screens = self._tune > 0 and suits_surrogate(chain)
         with chain.remembering(screens) as paid:
-            if explores:
-                yield from self._settle()
-            units = find_units(chain, self._singles.conditional_scales, spare_calls() / 8)
-            if explores and units and not chain.layout.integers[fitted].any():
-                # No one fit suits a partner at every value of its integer.
-                fitted = np.setdiff1d(fitted, units.partners)
-            first_fit = self._explore(fitted) if explores and len(fitted) else earlier
-        # A run that held several modes may have had more than a mixture can list.
-        if earlier and len(earlier.weights) > 1 and self._tune and not chain.target.calls_python:
-            first_fit = blend((1.0, self._explore(fitted)), (1.0, earlier.linearised))
-        if units:
-            self._steady[units.partners] = False  # Theirs leaps between a slab's and the data's.
-        found = self._found
-        noise = found.modes[0].noise if found.modes else float(chain.noisy)
-        non_centred = hierarchy_coordinates(chain)
-        survey = Survey(fitted, first_fit, found, noise, non_centred, spare_calls, units)
+            survey = yield from self._survey(earlier)
         if screens:
             chain.progress.update(phase="fitting a surrogate")
             rounds = SurrogateRounds(chain, survey, paid)
             if kernel := rounds.run():
-                self._screened, self._times, self.proposal = kernel, [kernel.time], rounds.proposal
+                self._screened, self._time, self.proposal = kernel, kernel.time, rounds.proposal
+                self._starts = kernel.starts
                 chain.set_moves(kernel.moves, probs=kernel.probs)
                 return self._result(self._steps or self._choose_steps(), Unsettled(0))
-            survey = replace(survey, first_fit=rounds.fit or first_fit)
+            survey = replace(survey, first_fit=rounds.fit or survey.first_fit)
+        unsettled = yield from self._fit(survey)
+        if not self._tune:
+            unsettled = Unsettled(0) if earlier else Unsettled.UNTUNED
+        steps = self._steps or self._choose_steps()
+        yield from self._schedule.finish(self._adapters, steps)
+        if chain.layout.integers.any() and not chain.layout.covers_model:
+            steps = self._add_sweep(steps)
+        return self._result(steps, unsettled)
+
+    def _survey(self, earlier: Mixture | None) -> Windows[Survey]:
+        """Find the modes, unless an earlier run shows them, and how the integers are linked."""
+        chain, fitted = self._chain, fitted_elements(self._chain.layout)
+        spare_calls = self._schedule.spare_calls if self._tune else lambda: 0
+        if explores := self._tune and not earlier:
+            yield from self._settle()
+        units = find_units(chain, self._singles.conditional_scales, spare_calls() / 8)
+        if explores and units and not chain.layout.integers[fitted].any():
+            # No one fit suits a partner at every value of its integer.
+            fitted = np.setdiff1d(fitted, units.partners)
+        first_fit = self._explore(fitted) if explores and len(fitted) else earlier
+        # A run that held several modes may have had more than a mixture can list.
+        if earlier and len(earlier.weights) > 1 and self._tune and not chain.target.calls_python:
+            first_fit = blend((1.0, self._explore(fitted)), (1.0, earlier.linearised))
+        found, non_centred = self._found, hierarchy_coordinates(chain)
+        noise = found.modes[0].noise if found.modes else float(chain.noisy)
+        return Survey(fitted, first_fit, found, noise, non_centred, spare_calls, units)
+
+    def _fit(self, survey: Survey) -> Windows[Unsettled]:
+        """Run windows until the stopping rule is met."""
+        chain = self._chain
         self._adapters = [self.proposal, self._singles, *(kind(chain) for kind in FURTHER_ADAPTERS)]
         for adapter in self._adapters:
             adapter.init(survey)
+        steady = ~chain.layout.integers
+        if survey.units:  # A partner's spread leaps between a slab's and the data's.
+            steady[survey.units.partners] = False
+        rule = StoppingRule(self._effort.patience * max(1, self._tune / _USUAL_TUNE), steady)
+
+        def is_done(window: WindowSummary) -> bool:
+            self._starts = window.states[len(window.states) // 2 :]
+            return rule.is_met(window, self.proposal.autocorr_time) or self.proposal.has_run_away()
 
         chain.progress.update(phase="fitting the proposal")
         first = _FIRST_WINDOW + _FIRST_WINDOW_AN_ELEMENT * chain.layout.size
         first = int(first * self._effort.first_window)
-        done = yield from schedule.expand(self._adapters, first, self._is_done)
-        unsettled = self._unsettled(done) if self._tune else Unsettled.UNTUNED * (not earlier)
-        steps = self._steps or self._choose_steps()
-        yield from schedule.finish(self._adapters, steps)
-        if chain.layout.integers.any() and not chain.layout.covers_model:
-            steps = self._add_sweep(steps)
-        return self._result(steps, Unsettled(unsettled))
+        done = yield from self._schedule.expand(self._adapters, first, is_done)
+        self._time = rule.autocorr_time
+        return self._unsettled(rule, done)
 
     def _add_sweep(self, steps: int) -> int:
         """Beside other steps, give every integer a turn in each draw. Returns the draw's length."""
@@ -245,39 +231,12 @@ class AdaptiveWarmup:
         parts = [single_component(mode.point[fitted], mode.chol) for mode in modes]
         return blend(*zip(weights, parts, strict=True))
 
-    def _is_done(self, window: WindowSummary) -> bool:
-        """Whether the spread is steady, and more tuning would cost more than it could save."""
-        time = float(window.autocorr_times[:-1].max())
-        # The weights tell it with much less noise, but only for the places that candidates reach.
-        if np.isfinite(self.proposal.autocorr_time):
-            time = max(time / 3, self.proposal.autocorr_time)
-        if self._times and time < _RESOLVED * window.history.every:
-            time = min(time, self._times[-1])  # The kept states lie too far apart to measure it.
-        self._last = window
-        self._spreads.append(window.spread[:-1][self._steady])
-        self._lengths.append(window.length)
-        self._times.append(time)
-        if self.proposal.has_run_away():
-            return True
-        if len(self._times) < 2 or (self._spreads[-1] > _STILL_GROWING * self._spreads[-2]).any():
-            return False
-        patience = self._effort.patience * max(1, self._tune / _USUAL_TUNE)
-        return sum(self._lengths) > patience * (self._time() - _BEST_TIME)
-
-    def _time(self) -> float:
-        """A window that happened to miss the sticky places looks better than the chain is."""
-        if not self._times:
-            return 2.0 * self._chain.layout.size
-        before, last = self._times[-2:][0], self._times[-1]
-        return last if last < 2 else last * float(np.clip(before / last / 1.5, 1.0, 9.0)) ** 0.5
-
-    def _unsettled(self, done: bool) -> Unsettled:
+    def _unsettled(self, rule: StoppingRule, done: bool) -> Unsettled:
         if self.proposal.has_run_away():
             return Unsettled.IMPROPER
-        if done or np.divide(self._lengths, self._times).sum() > _MIXED:
+        if done or rule.has_mixed:
             return Unsettled(0)
-        grew = self._spreads and (self._spreads[-1] > _RUNNING_AWAY * self._spreads[0]).any()
-        if grew and is_flat(self._chain.layout.model):
+        if rule.has_spread and is_flat(self._chain.layout.model):
             return Unsettled.IMPROPER
         short_of_calls = self._schedule.spare_calls() < _FIRST_WINDOW
         return Unsettled.CALLS_TOO_FEW if short_of_calls else Unsettled.TUNE_TOO_SHORT
@@ -285,7 +244,7 @@ class AdaptiveWarmup:
     def _choose_steps(self) -> int:
         """The fewest transitions that make draws nearly independent, as far as that pays."""
         # Under geometric decay, k transitions leave an autocorrelation time of coth(k * rate).
-        rate = np.arctanh(1 / max(self._time(), 1.001))
+        rate = np.arctanh(1 / max(self._time, 1.001))
         loose, tight = np.ceil(np.arctanh([1 / _LOOSE, 1 / _TIGHT]) / rate)
         cost = self._chain.move_probs @ [move.cost for move in self._chain.moves]
         extra = np.ceil(self._effort.extra_steps // max(1, int(cost)) / self._chain.target.thrift)

@@ -132,11 +132,7 @@ class ModeSearch:
         """Start where the likelihood alone leads. A heavy-tailed prior may give way to it there."""
 
         def likelihood(rows: Floats) -> Floats:
-            return np.nan_to_num(
-                self._density(rows) - self._prior(rows),
-                nan=-np.inf,
-                neginf=-np.inf,
-            )
+            return np.fmax(self._density(rows) - self._prior(rows), -np.inf)
 
         real = ~self._chain.layout.integers[self._elements]
         basis, point = np.zeros((real.sum(), len(mode.point))), mode.point[None].copy()

@@ -196,7 +196,7 @@ class SurrogateRounds:
         logfs = (draws.logqs + screen.log_chances(draws.logss - draws.logqs))[rows]
         found_high = (self._depths(fresh.logps) < _FRONTIER) & (draws.errors[rows] > _UNSURE)
         loss = independence_loss(fresh.logps - loggs, logfs - loggs)
-        return _Verdict(fresh.points, fresh.logps - loggs, loss, found_high.sum() <= 1)
+        return _Verdict(fresh.points, fresh.logps - loggs, loss, bool(found_high.sum() <= 1))
 
     def _freeze(self, surrogate: Surrogate, verdict: _Verdict) -> Screened:
         """Take in the last batch, but change nothing else about the surrogate that it judged."""
