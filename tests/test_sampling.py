@@ -81,3 +81,15 @@ def test_default_walk_reaches_a_distant_category():
         pm.Categorical("c", [0.3, 0, 0, 0, 0, 0, 0, 0.7])
         draws, _ = walk_by_hand(mh.RandomWalkMH(), 5000, tune=500)
     assert_mean(draws["c"] == 7, 0.7)
+
+
+@pytest.mark.parametrize("kind", [mh.RandomWalkMH, mh.AdaptiveMH])
+def test_only_a_default_start_with_no_density_is_left_for_one_nearby(kind):
+    with pm.Model() as model:
+        a, b = pm.Normal("a"), pm.Normal("b")
+        pm.Potential("one", pm.math.sin(a - b) / (a - b) * 1e-9)
+    assert_mean(sample(kind(model=model), 2000, tune=500).posterior["a"].to_numpy() ** 2, 1)
+    with pytest.raises(ValueError, match="cannot start"):
+        sample(kind(model=model, jitter=False), tune=500)
+    with pytest.raises(ValueError, match="cannot start"):
+        sample(kind(model=model), tune=500, initvals={"a": 1.0, "b": 1.0})

@@ -149,7 +149,7 @@ class MetropolisHastings(HostedStep):
         except BaseException as error:
             roster.close()
             self._fail(error)
-        self._setup = ChainSetup(identity, tune, draws, order)
+        self._setup = ChainSetup(identity, tune, draws, order, bool(self._jitter and tune))
 
     def step(self, point: Point) -> tuple[Point, list[Stats]]:
         """Make one draw from ``point``."""
@@ -172,7 +172,11 @@ class MetropolisHastings(HostedStep):
             self._follow_model()
         assert self._setup is not None
         Roster.of(self.model).close()
-        spec, layout, (_, tune, draws, order) = self._spec, self._spec.target.layout, self._setup
+        spec, layout, (_, tune, draws, order, jitter) = (
+            self._spec,
+            self._spec.target.layout,
+            self._setup,
+        )
         if set(point) != set(layout.default_point):
             raise ValueError(
                 f"The step {self.name!r} belongs to a model of {list_names(self.model.free_RVs)}, "
@@ -181,7 +185,7 @@ class MetropolisHastings(HostedStep):
         self._run = self._run or SamplingRun(self.name, 1, self._executor)
         seed, start = int(self.rng.integers(2**63)), layout.flatten(point)
         chain, warmed = self._run.begin_chain(spec, self._checkpoint, self._setup, seed, start)
-        disperse = bool(self._jitter and tune and is_default_start(chain))
+        disperse = jitter and is_default_start(chain)
         self._output.order = order
         tuner = spec.tuner(chain, tune, disperse, warmed)
         self._draws = DrawBuffer(

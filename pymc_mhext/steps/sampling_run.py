@@ -29,6 +29,7 @@ class ChainSetup(NamedTuple):
     tune: int
     draws: int
     order: int  # The step's place among those of the chain.
+    jitter: bool  # Whether a default start may be moved.
 
 
 class _WarmUp(NamedTuple):
@@ -62,7 +63,7 @@ class SamplingRun:
         journal = None
         if checkpoint is not None:
             journal, seed, start = checkpoint.open_chain(setup.identity, seed, setup.tune, start)
-        chain = self._started(spec, journal, seed, start)
+        chain = self._started(spec, journal, seed, start, setup.jitter)
         if checkpoint is not None:
             checkpoint.note_chain(setup.identity, seed, setup.tune, start, chain.noisy)
         if spec.warm_up is None:
@@ -100,14 +101,14 @@ class SamplingRun:
             self._open.pop().close()
 
     def _started(
-        self, spec: SamplerSpec, journal: JournalWriter | None, seed: int, at: Floats
+        self, spec: SamplerSpec, journal: JournalWriter | None, seed: int, at: Floats, jitter: bool
     ) -> Chain:
         cache = self.open_cache(spec, journal)
         chain = Chain(spec.target, spec.tallies, np.random.SeedSequence(seed), cache)
         chain.progress = self._progress
         chain.progress.follow(chain.counters)
         with chain.progress.watching():
-            start_chain(chain, at)
+            start_chain(chain, at, jitter)
         return chain
 
     def _warm_up(
@@ -126,7 +127,7 @@ class SamplingRun:
             journal, seed = checkpoint.open_warm_up(setup.identity, seed, start)
         key = (start.tobytes(), journal and journal.chain)
         if key not in self._warm_ups:
-            chain = self._started(spec, journal, seed, start)
+            chain = self._started(spec, journal, seed, start, setup.jitter)
             with chain.progress.watching():
                 result = spec.warm_up(chain, setup.tune)
             nans = int(chain.counters[Counter.NANS])

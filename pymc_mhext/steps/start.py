@@ -15,12 +15,20 @@ _INTEGER_TRIES = 6
 _MOST_CARRIED = 64  # Continuous elements. Each costs four evaluations of the prior for each try.
 
 
-def start_chain(chain: Chain, values: Floats) -> None:
-    """Put the chain at PyMC's values, and set ``chain.noisy``."""
+def start_chain(chain: Chain, values: Floats, jitter: bool = False) -> None:
+    """Put the chain at PyMC's values, and set ``chain.noisy``.
+
+    With ``jitter``, a default start may be left for a point nearby. It often has equal parameters,
+    and a formula may divide by their difference.
+    """
     target, layout = chain.target, chain.layout
     chain.set_position(values)
     point = chain.current[: layout.size].copy()
     densities = chain.evaluate(np.tile(point, (2, 1)))
+    if not np.isfinite(densities.sum(axis=1)).any() and jitter and is_default_start(chain):
+        nearby = (state[: layout.size] for state in _jittered(chain, _JITTER_CALLS))
+        point = next((p for p in nearby if chain.logps(p[None])[0] > -np.inf), point)
+        densities = chain.evaluate(np.tile(point, (2, 1)))
     chain.noisy = target.draws_noise or not agree(*densities[:, 0])
     if chain.noisy and not layout.covers_model:
         raise noisy_beside_others()

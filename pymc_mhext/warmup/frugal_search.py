@@ -27,8 +27,8 @@ _RIDGE = 3.0  # In log density. A climb that stalled this near the best is on th
 
 
 def suits_frugal_search(chain: Chain) -> bool:
-    """Whether calls are costly, and one value tells how high a start is."""
-    return chain.target.calls_python and not (chain.noisy or chain.layout.integers.any())
+    """Whether calls are costly, and every element can be climbed."""
+    return chain.target.calls_python and not chain.layout.integers.any()
 
 
 class FrugalSearch(ModeSearch):

@@ -18,6 +18,7 @@ from pymc_mhext.warmup.adapter import WindowSummary
 # Jumps do not show where a move sticks, so each kind keeps a share. The slower the chain, the more.
 _LEAST_FLOOR, _MOST_FLOOR = 0.03, 0.3
 _FIRST_INDEPENDENCE = 7.0  # Its odds against each other kind at first. Its candidates feed the fit.
+_SCALING_ODDS = 4.0  # In the floor. No other move leaves a neck that the fit has not seen.
 _HOPE = 0.3  # A squared jump credited to each move, so that one that was seldom tried is not lost.
 _MEMORY = 0.3  # What the earlier windows count for. The moves have improved since.
 _FREE_COST = 0.1  # Of a candidate that equals the state, which needs no density.
@@ -98,7 +99,7 @@ class BySquaredJump(Selection):
 
 
 def _even(moves: Sequence[Move]) -> Floats:
-    """Probabilities that are equal for each kind, and within a kind."""
+    """Probabilities that are equal within a kind, and for each kind but scalings."""
     kinds = np.array([move.kind for move in moves])
-    shares = 1 / np.bincount(kinds)[kinds]
+    shares = np.where(kinds == Kind.SCALING, _SCALING_ODDS, 1) / np.bincount(kinds)[kinds]
     return shares / shares.sum()

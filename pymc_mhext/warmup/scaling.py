@@ -22,6 +22,8 @@ _FEW = 16  # With more parameters, each move is judged by its own element alone.
 # Carried members never object, so a longer step could reach values at which a density is only
 # rounding error, as a beta's is at a concentration of 1e16.
 _LARGEST_LOG_STEP = 3.0
+# Deep in a neck the data have no say, and a log scale's tail is exponential whatever the bulk's.
+_NECK_STEP = 2.5
 _COST = 2.0  # The priors' locations and scales are computed before and after.
 
 
@@ -35,7 +37,12 @@ class Scaling(Adapter):
 
     def init(self, survey: Survey) -> None:
         if survey.non_centred is not None:
-            self.moves = scaling_moves(self.chain, survey.non_centred)
+            tuned = scaling_moves(self.chain, survey.non_centred)
+            self.moves = tuned + [
+                replace(move, step_size=_NECK_STEP, target_accept=0.0, multiscale=False)
+                for move in tuned
+                if self.chain.layout.exponents[move.index]
+            ]
 
 
 def scaling_moves(chain: Chain, coordinates: Coordinates) -> list[Move]:

@@ -93,7 +93,7 @@ class ModeSearch:
             _counts(layout),
             chain.noisy,
             self._effort.depth,
-            self.frugal,
+            self.frugal and not chain.noisy,
         )
         self._uniform = layout.mask(lambda s: family(s.variable) == "uniform") & layout.exponents
         self._climbs, self._scale = 0, min(1.0, _SMALL / len(elements)) ** 2
