@@ -18,6 +18,7 @@ import pymc_mhext as mh
 from pymc_mhext.approximation import gaussian_process
 from pymc_mhext.approximation.gaussian_process import Hyperparameters
 from pymc_mhext.approximation.mixture_em import single_component
+from pymc_mhext.approximation.profile import known_ends
 from pymc_mhext.approximation.surrogate import Evaluations, Surrogate
 from pymc_mhext.kernel.move import Move
 from pymc_mhext.moves.mixture import independence_move
@@ -179,6 +180,19 @@ def test_a_smooth_likelihood_costs_about_a_call_for_each_independent_draw(name, 
     fit.assert_exact(idata)
     assert az.ess(idata)["x"].min() > 1200
     assert fit.calls < 2000 + 2500
+
+
+def test_the_climb_to_an_end_follows_a_thin_bent_ridge_beyond_the_known_points():
+    def log_density(points):
+        return -(points[:, 0] ** 2 + ((points[:, 1] - points[:, 0] ** 2) / 0.1) ** 2) / 2
+
+    along, across = np.random.default_rng(0).normal(size=(2, 200))
+    cloud = np.column_stack([along / 3, along**2 / 9 + across / 10])
+    with np.errstate(all="ignore"):
+        ends, advances = known_ends(cloud, log_density(cloud)).climb(log_density)
+    assert ends.points[0, 0] > 3 and ends.points[2, 0] < -3
+    assert (log_density(ends.points) > -12).all()
+    assert (advances[[0, 2]] > 3).all()
 
 
 def test_a_rough_likelihood_is_left_to_the_other_moves(caplog):

@@ -6,12 +6,14 @@ from functools import cached_property
 
 import numpy as np
 from scipy.linalg.lapack import dtrtri
+from scipy.sparse.csgraph import connected_components
 from scipy.special import gammaln
 
 from pymc_mhext.approximation.tail_compression import release
 from pymc_mhext.approximation.transport import TriangularMap
 from pymc_mhext.arrays import Flags, Floats
 
+_OVERLAP = 3.0  # In one component's standard deviations, to another's mean.
 _NUDGE = 0.05  # In standard deviations, to linearise a map.
 
 
@@ -68,6 +70,19 @@ class Mixture:
     def linearised(self) -> "Mixture":
         """About the same distribution, of the points themselves."""
         return self.under(TriangularMap.identity(self.means.shape[1]))
+
+    def merged(self) -> "Mixture":
+        """A component for each set of overlapping ones, with no map."""
+        plain = self.linearised
+        near = np.linalg.norm(plain.whiten(plain.means), axis=-1) < _OVERLAP
+        count, labels = connected_components(near, directed=False)
+        parts = []
+        for rows in np.arange(count)[:, None] == labels:
+            share, arrays = plain.weights[rows].sum(), (plain.means, plain.chols, plain.dofs)
+            own = Mixture(plain.weights[rows] / share, *(a[rows] for a in arrays), plain.transport)
+            mean, chol = own.mean[None], own.total_chol[None]
+            parts.append((share, Mixture(np.ones(1), mean, chol, own.dofs[:1], plain.transport)))
+        return blend(*parts)
 
     def under(self, transport: TriangularMap) -> "Mixture":
         """About the same distribution, under another map."""

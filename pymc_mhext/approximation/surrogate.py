@@ -23,6 +23,7 @@ from pymc_mhext.approximation.gaussian_process import (
 )
 from pymc_mhext.approximation.mixture import Mixture, blend
 from pymc_mhext.approximation.mixture_em import single_component
+from pymc_mhext.approximation.profile import Ends, known_ends
 from pymc_mhext.approximation.walls import fit_walls, log_chance_inside
 from pymc_mhext.arrays import Flags, Floats, Integers, Matrices, Matrix, Table
 from pymc_mhext.native.numerics import dot, helper
@@ -47,6 +48,9 @@ _TOLERANCE = 1.5  # The standard error up to which a prediction is believed.
 _HOPE = (
     0.3  # Standard errors added. A chain sticks where the surrogate is low, not where it is high.
 )
+_BOLDNESS = 0.995  # The share of doubt that a climb ignores. With all, it would creep.
+ADVANCE = 0.3  # In standard deviations. An end that lies further beyond the data is still moving.
+_END_DEPTH = 4.0  # In log density. A true end lies deeper, unless it is at a cliff.
 _PARTITION_DOF = 4.0
 
 
@@ -97,6 +101,26 @@ class Surrogate:
         frames = [region.outline for region in self._regions]
         return blend(*((1.0, single_component(f.centre, np.linalg.inv(f.whiten))) for f in frames))
 
+    def open_ends(self, fitted: Routine) -> tuple[Ends, float]:
+        """The modes' ends that a fit cannot vouch for, and the most that one is beyond the data."""
+
+        def density(points: Matrix) -> Floats:
+            logps, errors = fitted.over_rows(points, points).T
+            return logps + _BOLDNESS * doubt(errors)
+
+        known = [known_ends(region.cloud, density(region.cloud)) for region in self._regions]
+        ends, advances = Ends(*map(np.concatenate, zip(*known, strict=True))).climb(density)
+        logps, errors = fitted.over_rows(ends.points, ends.points).T
+        # A climb that stopped in doubt, or while it was still high, has met the edge of the data.
+        stopped = (errors > _TOLERANCE) | (logps > ends.tops - _END_DEPTH)
+        # A ridge may go on into the next region, which has ends of its own.
+        own = self._owners(ends.points) == np.arange(len(advances)) // len(known[0].points)
+        rows = np.flatnonzero(own & (stopped | (advances > ADVANCE)))
+        return ends.where(rows[np.argsort(-advances[rows])]), advances[rows].max(initial=0.0)
+
+    def _owners(self, points: Matrix) -> Floats:
+        return Routine(_assign, self._partition).over_rows(points, points)[:, 0]
+
     def fit(self, data: Evaluations, tune: bool) -> Routine:
         """A routine for the log density and its standard error, which is zero outside the prior.
 
@@ -105,7 +129,7 @@ class Surrogate:
         if tune:
             self._partition = _Partition.of(self.outline)
         data = data.where(data.priors > -np.inf)
-        owners = Routine(_assign, self._partition).over_rows(data.points, data.points)[:, 0]
+        owners = self._owners(data.points)
         parts = [
             region.fit(data.where(owners == k), tune) for k, region in enumerate(self._regions)
         ]
@@ -117,13 +141,13 @@ class _Region:
     """The surroundings of one mode, and the regression that holds there."""
 
     def __init__(self, cloud: Floats, logs: Flags, logits: Flags) -> None:
-        self._cloud, self._dim, self._logs, self._logits = cloud, cloud.shape[1], logs, logits
+        self.cloud, self._dim, self._logs, self._logits = cloud, cloud.shape[1], logs, logits
         self._frame = Frame.of(cloud, np.where(logits, Scale.EXPIT, Scale.SAME))
         self._hyperparameters = Hyperparameters.first(self._dim)
 
     @property
     def outline(self) -> Frame:
-        return Frame.of(self._cloud, np.full(self._dim, Scale.SAME))
+        return Frame.of(self.cloud, np.full(self._dim, Scale.SAME))
 
     def fit(self, data: Evaluations, tune: bool) -> Routine:
         """A routine for the log likelihood and its standard error."""
@@ -136,7 +160,7 @@ class _Region:
         points, values, noise = data.points[rows], likelihoods[rows] - top, 1 + depths[rows] ** 2
         if tune:
             if np.count_nonzero(high := depths[rows] < _OUTLINE) > count_terms(self._dim):
-                self._cloud = points[high]
+                self.cloud = points[high]
             self._tune(points, values, noise)
         process = fit_process(self._frame(points), values, noise, self._hyperparameters)
         no_walls, room = np.empty((0, 0)), np.empty(self._dim)
@@ -153,11 +177,11 @@ class _Region:
 
     def _tune(self, points: Floats, values: Floats, noise: Floats) -> None:
         """Choose the scales, and then the kernel, from where the last fit left them."""
-        rows, old = slice(count_terms(self._dim) + _SCALE_POINTS), self._frame(self._cloud)
+        rows, old = slice(count_terms(self._dim) + _SCALE_POINTS), self._frame(self.cloud)
 
         def view(scales: Integers) -> tuple[Frame, Hyperparameters]:
-            frame = Frame.of(self._cloud, scales)
-            return frame, self._hyperparameters.moved(old.T @ frame(self._cloud) / len(old))
+            frame = Frame.of(self.cloud, scales)
+            return frame, self._hyperparameters.moved(old.T @ frame(self.cloud) / len(old))
 
         def loss(scales: Integers) -> float:
             try:

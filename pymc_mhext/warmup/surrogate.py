@@ -16,7 +16,7 @@ from pymc_mhext.approximation.gaussian_process import count_terms
 from pymc_mhext.approximation.mixture import Mixture
 from pymc_mhext.approximation.mixture_em import one_thread
 from pymc_mhext.approximation.modes import NEGLIGIBLE
-from pymc_mhext.approximation.surrogate import Evaluations, Surrogate, doubt, typical_depth
+from pymc_mhext.approximation.surrogate import ADVANCE, Evaluations, Surrogate, doubt, typical_depth
 from pymc_mhext.approximation.tempering import Tempering
 from pymc_mhext.arrays import Flags, Floats
 from pymc_mhext.chain import Chain
@@ -40,7 +40,7 @@ _SHALLOW = 3.0  # In typical depths: the part of a mode that the surrogate shoul
 _FRONTIER = 1.5  # And the part that it must be sure of.
 _PLANNED_DRAWS = 4000  # The rounds end when they have cost what a perfect fit would save on these,
 _PATIENCE, _PROGRESS = 6, 0.7  # or when so many have not cut the least loss to this share.
-_MOST_ROUNDS = 20
+_MOST_ROUNDS = 22
 _USABLE = 0.8  # The most that the surrogate's errors may add to the autocorrelation time,
 _COVERED = 0.02  # and that a mixture which falls short of it may.
 _UNSURE, _MOST_UNSURE = 1.5, 0.005  # A standard error, and the share of mass that may exceed it.
@@ -50,10 +50,17 @@ _STILL_GROWING = 1.3  # From one window's spread to the next.
 _DRAWS, _FINAL_DRAWS = 6000, 30_000  # Of the mixture. The latter give the proposal's constant.
 _FEWEST_TRIES, _MOST_TRIES = 25, 300  # For each candidate. More reach further into the tails.
 _BOUND_QUANTILE, _BOUND_MARGIN = 0.998, 0.5  # Of log s - log q, over the surrogate's mass.
-_DEFENCE, _EXPLORATION = 0.01, 0.1  # The shares of candidates and of a batch that pass unscreened.
+# The shares of candidates and of a batch that pass unscreened. Where the surrogate is far too low,
+# a chain sticks for a time in inverse proportion to the first.
+_DEFENCE, _DEFENCE_A_LOSS, _EXPLORATION = 0.03, 0.3, 0.1
 _LOCAL, _LOCAL_A_LOSS = 0.005, 0.1  # The share of other moves, which free a chain that sticks.
-_RIDGE_STALLS, _LOCAL_ON_RIDGE = 3, 0.1  # So many stalled climbs show a ridge with long, thin ends.
+_LOCAL_UNSETTLED = 0.1  # And their share where the rounds ran out first.
 _TESTS = 0.25  # Of a batch, for the places that the surrogate doubts.
+_MOST_TRACES, _QUIET_TRACES = (
+    16,
+    3,
+)  # Small batches at the ends: at most, and after their last move.
+_FEW_TRACES = 3  # If the ends moved in more, the posterior is larger than the last round thought.
 _ERROR_RANGE = (0.03, 2.0)  # Within this, a batch goes to places in proportion to their error.
 
 
@@ -115,7 +122,7 @@ class SurrogateRounds:
 
     def __init__(self, chain: Chain, survey: Survey, paid: list[tuple[Floats, Floats]]) -> None:
         assert survey.first_fit is not None
-        self._chain, self._survey, self._modes = chain, survey, survey.first_fit.linearised
+        self._chain, self._survey, self._modes = chain, survey, survey.first_fit.merged()
         self._dim = chain.layout.size
         paid = [*paid, (chain.current[None].copy(), np.array([chain.log_density]))]
         self._searched = self._with_priors(*map(np.concatenate, zip(*paid, strict=True)))
@@ -151,14 +158,33 @@ class SurrogateRounds:
             stalled = min(losses[-_PATIENCE:]) >= _PROGRESS * earlier
             spent = sum(len(batch.logps) for batch in self._batches)
             enough = _USABLE if stalled else min(spent / _PLANNED_DRAWS, _USABLE)
-            if cover.settled and verdict.closed and verdict.loss < enough:
-                return self._freeze(surrogate, verdict)
+            settled, late = cover.settled and verdict.closed, len(losses) > _MOST_ROUNDS - _PATIENCE
+            if (settled or late) and verdict.loss < enough:
+                settled &= self._trace_ends(surrogate, size) <= _FEW_TRACES
+                if settled or late:
+                    return self._freeze(surrogate, verdict, settled)
             if stalled and min(losses) > _USABLE:
                 break
             if np.median(self._depths(self._batches[0].logps)) > _SHALLOW:
                 self._begin_fit(surrogate.outline)  # The mixture has followed a mirage.
         self.fit = surrogate.outline
         return None
+
+    def _trace_ends(self, surrogate: Surrogate, size: int) -> int:
+        """Follow every ridge to its end, in small batches. Returns how many found it moving."""
+        advances: list[float] = []
+        while len(advances) < _MOST_TRACES:
+            with one_thread():
+                ends, advance = surrogate.open_ends(surrogate.fit(self._data(), tune=True))
+            advances.append(advance)
+            count = _WORKERS * -(-min(len(ends.points) * self._dim, size // 3) // _WORKERS)
+            quiet = len(advances) >= _QUIET_TRACES and max(advances[-_QUIET_TRACES:]) < ADVANCE
+            if quiet or not 0 < count <= self._survey.spare_calls():
+                break
+            # They go second, since the first rows choose the kernel and should be typical.
+            self._evaluate(ends.around(count, self._chain.rng))
+            self._batches.insert(1, self._batches.pop(0))
+        return sum(advance > ADVANCE for advance in advances)
 
     def _first_surrogate(self, count: int) -> Surrogate:
         """Evaluate around each mode. Its normal may be far too wide, as along a curved ridge."""
@@ -198,7 +224,7 @@ class SurrogateRounds:
         loss = independence_loss(fresh.logps - loggs, logfs - loggs)
         return _Verdict(fresh.points, fresh.logps - loggs, loss, bool(found_high.sum() <= 1))
 
-    def _freeze(self, surrogate: Surrogate, verdict: _Verdict) -> Screened:
+    def _freeze(self, surrogate: Surrogate, verdict: _Verdict, settled: bool) -> Screened:
         """Take in the last batch, but change nothing else about the surrogate that it judged."""
         with one_thread():
             self._use(surrogate.fit(self._data(), tune=False))
@@ -206,10 +232,10 @@ class SurrogateRounds:
             screen = (cover if cover.settled else self._follow()).screen
         log_bound = screen.log_bound + max(screen.log_rate + np.log(_FEWEST_TRIES), 0.0)
         draws = self._draw(_FINAL_DRAWS)
-        screen = Screen.for_draws(draws.logss - draws.logqs, log_bound, _DEFENCE, _MOST_TRIES)
+        defence = _DEFENCE + _DEFENCE_A_LOSS * verdict.loss
+        screen = Screen.for_draws(draws.logss - draws.logqs, log_bound, defence, _MOST_TRIES)
         independence, *local = (replace(move, target_accept=0.0) for move in self.proposal.moves)
-        on_ridge = sum(not mode.converged for mode in self._survey.search.modes) >= _RIDGE_STALLS
-        share = (_LOCAL_ON_RIDGE if on_ridge else _LOCAL) + _LOCAL_A_LOSS * verdict.loss
+        share = (_LOCAL if settled else _LOCAL_UNSETTLED) + _LOCAL_A_LOSS * verdict.loss
         probs = np.append(1 - share, np.full(len(local), share / len(local)))
         moves = [screened(independence, self._density, screen), *local]
         chances = softmax(verdict.log_weights)
