@@ -79,7 +79,8 @@ class Mixture:
         parts = []
         for rows in np.arange(count)[:, None] == labels:
             share, arrays = plain.weights[rows].sum(), (plain.means, plain.chols, plain.dofs)
-            own = Mixture(plain.weights[rows] / share, *(a[rows] for a in arrays), plain.transport)
+            means, chols, dofs = (array[rows] for array in arrays)
+            own = Mixture(plain.weights[rows] / share, means, chols, dofs, plain.transport)
             mean, chol = own.mean[None], own.total_chol[None]
             parts.append((share, Mixture(np.ones(1), mean, chol, own.dofs[:1], plain.transport)))
         return blend(*parts)
