@@ -80,9 +80,11 @@ class AlternatingWarmup:
         chain.set_moves(self._moves, probs=self._probs, order=self._order)
         if tune and not cycles:
             result = result._replace(unsettled=Unsettled.CALLS_TOO_FEW)
-        names = list_names(self._latents.handled)
+        names, each = list_names(self._latents.handled), self._count_cycles() if whole else 1
+        if not self._steps and 1 < each < _MOST_CYCLES:  # Longer draws make up for slow mixing.
+            result = result._replace(unsettled=result.unsettled & ~Unsettled.TUNE_TOO_SHORT)
         return result._replace(
-            steps=self._steps or len(self._order) * (self._count_cycles() if whole else 1),
+            steps=self._steps or len(self._order) * each,
             choices=f"sweeps of {names}" + f", and then {result.choices}" * bool(result.choices),
             modes=0,
             notes=f"Did not collapse {names}: its values spread too widely." * self._gave_up,

@@ -1,9 +1,11 @@
 """What the three steps share: their options, their compiled form, and the life of a chain."""
 
+import gc
 import os
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, ClassVar, NoReturn
 
@@ -209,7 +211,7 @@ class MetropolisHastings(HostedStep):
     def _compile(self, validate: bool) -> None:
         """Make the spec, and if asked, test the checkpoint and the proposal against it."""
         # By default each new node of a graph records the call stack, which is slow.
-        with pytensor.config.change_flags(floatX=self._float, traceback__limit=0):
+        with pytensor.config.change_flags(floatX=self._float, traceback__limit=0), _no_collection():
             target = Target(Layout(self.model, self._variables, self._space))
             spec, checkpoint = self._make_spec(target), None
             if self._keep:  # Measuring costs a call, so a worker is told the shapes.
@@ -286,3 +288,15 @@ def _executor_in_another_process() -> ValueError:
         "processes when cores > 1. Pass pm.sample(cores=1): the executor's workers then share "
         "each chain's likelihood calls."
     )
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Short-lived graphs would set off a full collection, which takes longer than building them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
