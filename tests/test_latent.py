@@ -13,6 +13,7 @@ import pytest
 from battery import STANDARD_ERRORS, assert_invariant, drive_moves, exact_points, measure
 from latent_models import abundance, hidden_chain, hierarchy, shifted
 from models import assert_mean, sample
+from scipy import special, stats
 
 import pymc_mhext as mh
 from pymc_mhext.latent import analysis
@@ -195,3 +196,15 @@ def test_a_window_reaches_a_count_that_only_one_label_makes_likely(caplog):
     with pm.Model() as model:
         pm.Poisson("n", 60.0 * pm.Bernoulli("on", 0.4, shape=8))
     assert_mean(run(mh.AdaptiveMH(model=model), caplog, 500).posterior["n"][..., 0], 24.0)
+
+
+def test_the_parameters_of_a_large_hierarchy_jump_to_a_mode_far_from_the_start():
+    y, grid = np.random.default_rng(0).normal(4, 1.2, 120), np.linspace(-3, 3, 6001)
+    with pm.Model():
+        root = pm.Normal("root", 6, 8)
+        pm.Normal("y", pm.Normal("u", root**2, 1, shape=120), 0.7, observed=y)
+        idata = sample(mh.AdaptiveMH(), 1000, tune=500, chains=2)
+    logp = stats.norm.logpdf(y[:, None], grid**2, np.hypot(1, 0.7)).sum(axis=0)
+    share = special.softmax(logp + stats.norm.logpdf(grid, 6, 8)) @ (grid < 0)
+    assert_mean(idata.posterior["root"].to_numpy() < 0, share)
+    assert mh.report(idata).ok

@@ -146,7 +146,12 @@ REFERENCES = {
 }
 
 
-@pytest.mark.parametrize("name", vector_math.FUNCTIONS)
+def test_log_gamma_of_whole_numbers_inside_and_beyond_its_table():
+    counts = np.r_[np.arange(-3.0, 5000), 1e9]
+    assert_allclose([vector_math.log_gamma(x) for x in counts], special.gammaln(counts), rtol=1e-14)
+
+
+@pytest.mark.parametrize("name", REFERENCES)
 def test_vector_math_agrees_with_numpy_over_the_whole_range(name):
     with np.errstate(all="ignore"):
         expected = REFERENCES[name](ARGUMENTS)

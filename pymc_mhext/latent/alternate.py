@@ -15,6 +15,7 @@ from pymc_mhext.arrays import Floats
 from pymc_mhext.chain import Chain
 from pymc_mhext.kernel.move import Move
 from pymc_mhext.latent.analysis import Latents, elements_of
+from pymc_mhext.latent.jumps import find_jumps
 from pymc_mhext.latent.reduced import ReducedTarget, carried_target, hand_over, with_sweeps
 from pymc_mhext.latent.scores import Scores, fit_carriage, fit_directions
 from pymc_mhext.moves.carried import Carriage
@@ -117,6 +118,12 @@ class AlternatingWarmup:
         except StopIteration as end:
             result: WarmupResult = end.value
         hand_over(shadow, chain, reduced.places)
+        if cycles and chain.layout.covers_model:
+            spreads = np.std(
+                [state[reduced.places] for state in self._states or [chain.current]], 0
+            )
+            spreads, spare = spreads[: reduced.layout.size], self._calls - chain.calls
+            self._sweeps += find_jumps(self._shared, chain, spreads, spare)
         steps = self._steps and max(1, self._steps - len(self._sweeps))
         self._moves, self._probs, self._order = with_sweeps(
             self._sweeps,

@@ -16,6 +16,7 @@ from pymc_mhext.moves.collapsed import MEDIAN
 from pymc_mhext.moves.reparameterised import Coordinates, reparameterised
 from pymc_mhext.native.packing import unpack
 from pymc_mhext.native.routine import Pair, Rng, Routine, addresses, routine, run
+from pymc_mhext.stats import Kind
 from pymc_mhext.target import Layout, Slot, Target
 from pymc_mhext.warmup.adaptive import adaptive_infos
 from pymc_mhext.warmup.scaling import Scaling
@@ -45,6 +46,7 @@ def parameter_infos(latents: Latents) -> list[MoveInfo]:
         return []
     infos = adaptive_infos(_restrict(latents, omitted=[])[0])
     infos += Scaling.infos(latents.structure.target.layout) if latents.effects else []
+    infos += [MoveInfo(Kind.JUMP, 1)] * latents.structure.target.layout.covers_model
     return list({info.kind: info for info in infos}.values())
 
 
