@@ -81,9 +81,9 @@ def test_a_kill_costs_under_a_second_of_calls(kind, cores, path):
 @pytest.mark.parametrize("kind", ["independent", "adaptive"])
 def test_a_kill_with_an_executor(kind, path):
     expected, calls = unbroken(kind)
-    kill_at(300, kind, path, 0.0125, pool=True)
+    kill_at(250, kind, path, 0.0125, pool=True)
     [(kept,)] = query(path, "SELECT count(*) FROM evaluations")
-    assert kept >= 300 - 1 / 0.0125
+    assert kept >= 250 - 1 / 0.0125
     resumed = Likelihood()
     with ThreadPoolExecutor(1) as pool:
         assert_same_run(run(kind, resumed, checkpoint=path, executor=pool), expected)

@@ -33,7 +33,7 @@ def as_a_reader_would(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_snippets_run_and_links_lead_somewhere(page):
     text, names = page.read_text(), {"__name__": "__main__"}
-    for snippet in SNIPPET.finditer(text):
+    for snippet in SNIPPET.finditer(text) if page.name != "recipes.md" else ():  # test_recipes.py
         # The blank lines make a traceback give the line in the page.
         code = "\n" * text.count("\n", 0, snippet.start(1)) + snippet[1]
         exec(compile(code, page, "exec"), names)

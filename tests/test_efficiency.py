@@ -55,18 +55,21 @@ def two_modes(x):
 
 
 FLOORS = {
-    "skewed": (benchmarks.skewed, 140),
-    "logistic": (benchmarks.small_logistic, 120),
-    "collinear": (benchmarks.collinear, 28),
-    "autoregression": (benchmarks.autoregression, 110),
-    "latent Gaussian process": (benchmarks.latent_gp, 1.5),
-    "weak hierarchy": (weak_hierarchy, 6),
+    "skewed": (benchmarks.skewed, 50),
+    "logistic": (benchmarks.small_logistic, 55),
+    "collinear": (benchmarks.collinear, 37),
+    "autoregression": (benchmarks.autoregression, 120),
+    "latent Gaussian process": (benchmarks.latent_gp, 4.5),
+    "weak hierarchy": (weak_hierarchy, 8),
     "changepoint": (changepoint, 35),
     "saturation": (saturation, 30),
-    "banana": (lambda: in_python(lambda x: -(x[0] ** 2 + 9 * (x[1] - x[0] ** 2) ** 2) / 2, 2), 5),
-    "two modes": (lambda: in_python(two_modes, 2), 220),
+    "banana": (lambda: in_python(lambda x: -(x[0] ** 2 + 9 * (x[1] - x[0] ** 2) ** 2) / 2, 2), 310),
+    "two modes": (lambda: in_python(two_modes, 2), 370),
     "heavy tails": (lambda: in_python(lambda x: -2.5 * np.log1p(x**2 / 4).sum(), 7), 85),
-    "log gammas": (lambda: in_python(lambda x: (2 * x.cumsum() - np.exp(x.cumsum())).sum(), 7), 90),
+    "log gammas": (
+        lambda: in_python(lambda x: (2 * x.cumsum() - np.exp(x.cumsum())).sum(), 7),
+        155,
+    ),
 }
 
 

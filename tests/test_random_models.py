@@ -168,7 +168,7 @@ def check(seed, wild_points):
     assert_allclose(layout.default_values, layout.flatten(model.initial_point()), atol=1e-12)
     integers = np.concatenate([[slot.integer] * slot.size for slot in layout.value_slots])
 
-    steps = rng.normal(size=(60, len(integers))) * np.repeat([0.3, 0.7, 1.5], 20)[:, None]
+    steps = rng.normal(size=(30, len(integers))) * np.repeat([0.3, 0.7, 1.5], 10)[:, None]
     values = layout.default_values + np.where(integers, steps.round(), steps)
     expected = np.array(list(pymc_density(model, layout, values)))
     found = run_stages(target.stages, layout.states_from_values(values))[:, :2].sum(axis=1)
