@@ -21,9 +21,8 @@ class Factor(NamedTuple):
 
     columns: Integers
     labels: Integers
-    gains: (
-        Floats | None
-    )  # For each place, its log density over the first mode's, if it is separate.
+    # For each place, its log density over the first mode's, if it is separate.
+    gains: Floats | None
 
 
 def find_factors(

@@ -10,9 +10,8 @@ from pymc_mhext.approximation.transport import TriangularMap, yeo_johnson
 from pymc_mhext.arrays import Floats
 
 _BULK = (0.16, 0.5, 0.84)  # Quantiles, since a heavy tail has no moments.
-_POWERS = np.array(
-    [0.05, 0.25, 0.4, 0.55, 0.7, 0.85, 1.0, 1.15, 1.3]
-)  # From a log to a light tail.
+# From a log to a light tail.
+_POWERS = np.array([0.05, 0.25, 0.4, 0.55, 0.7, 0.85, 1.0, 1.15, 1.3])
 _PLAIN = 6  # Where the power is one.
 _MOST_POWERED = 24  # Elements. Each costs a regression on all the others.
 # A power must gain this much log likelihood. A tail that is wrongly made light traps the chain,

@@ -25,17 +25,10 @@ NEGLIGIBLE = 12.0  # In log mass. Laplace's estimate of a mode's mass can be wel
 RIVAL = 100.0  # In log density: how far below the best a climb may end and still matter.
 _MOST_ITERATIONS = 150
 _EARLY_ITERATIONS = 6  # Before counts move, which would otherwise all return to one mode.
-_TESTED_AT = (
-    2,
-    5,
-    10,
-    20,
-    40,
-    80,
-)  # Iterations. After two, a climber is well inside its own basin.
-_FRACTIONS = np.array(
-    [0.1, 0.3, 0.55, 0.8]
-)  # Of the way to a mode. A valley is mostly near at hand.
+# Iterations. After two, a climber is well inside its own basin.
+_TESTED_AT = (2, 5, 10, 20, 40, 80)
+# Of the way to a mode. A valley is mostly near at hand.
+_FRACTIONS = np.array([0.1, 0.3, 0.55, 0.8])
 _VALLEY = 0.5  # The least fall in log density that counts as one.
 _PATIENCE = 30  # A climb is hopeless if so many more steps like its last few would not catch up.
 _LARGEST_HESSIAN, _HESSIAN_TRIES = 60, 3

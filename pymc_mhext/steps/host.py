@@ -193,9 +193,8 @@ class Roster:
     """The steps of one model. PyMC tells a step nothing of the others, so they meet here."""
 
     def __init__(self) -> None:
-        self.unused: weakref.WeakSet[HostedStep] = (
-            weakref.WeakSet()
-        )  # Those that have not yet been run.
+        # Those that have not yet been run.
+        self.unused: weakref.WeakSet[HostedStep] = weakref.WeakSet()
         self._chain: Hashable = None
         self._set_up: dict[str, Path | None] = {}  # Names and checkpoints, since any step drew.
         self._statistics: set[str] = set()

@@ -36,10 +36,8 @@ _CRANK_NICOLSON_COST = 1.4
 _WINDOWS_KEPT, _FADING = 4, 0.8  # Early windows may have missed part of the posterior.
 _FEWEST_CANDIDATES = 20  # Effective ones, for their weights to be believed.
 _UNREACHED = 0.02  # The share of the states that may lie beyond every candidate.
-_POOR, _GOOD = (
-    0.3,
-    0.4,
-)  # Acceptances: gradients help below one, and weights tell τ above the other.
+# Acceptances: gradients help below one, and weights tell τ above the other.
+_POOR, _GOOD = 0.3, 0.4
 _WORTH_A_SEARCH = 0.6  # Below this acceptance, other coordinates are tried,
 _FOR_A_CHART = 4  # if there are this many effective draws for each element.
 _FOR_MOMENTS = 0.6  # Effective draws for each squared element. With fewer, gradients say more.

@@ -257,10 +257,8 @@ class ModeSearch:
         modes = [mode for mode in found if mode in heavy or (mode.converged and mode.logp > floor)]
         if len(modes) < 2:
             return len(modes), 0.0
-        self._factored = (
-            modes,
-            find_factors(self._density, modes, self._elements, self._chain.layout.integers),
-        )
+        factors = find_factors(self._density, modes, self._elements, self._chain.layout.integers)
+        self._factored = modes, factors
         masses = softmax([mode.log_mass for mode in modes])
         # Starts are chosen away from known modes, so an old one is not expected to be hit again.
         ages = [self._climbs / self._found_after.setdefault(mode, self._climbs) for mode in modes]
@@ -270,12 +268,10 @@ class ModeSearch:
         if masses @ converged < 0.5:
             return min(len(modes), _STALLS_COUNTED), 0.0
         distinct, unseen = 1, 0.0
-        for factor in self._factored[1]:
-            shares = (
-                np.bincount(factor.labels, masses)
-                if factor.gains is None
-                else softmax(factor.gains)
-            )
+        for factor in factors:
+            shares = np.bincount(factor.labels, masses)
+            if factor.gains is not None:
+                shares = softmax(factor.gains)
             distinct = max(distinct, len(shares))
             unseen = max(unseen, shares[np.bincount(factor.labels, hits) == 1].sum())
         return distinct, unseen

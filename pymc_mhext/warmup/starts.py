@@ -17,10 +17,8 @@ _POWER_TAIL = 30.0  # How much further the deepest fall lies. An exponential tai
 _ABSURD_LOG = 20.0
 # The prior is raised to one over each of these in turn. Data can put a mode where the prior is low.
 _TEMPERATURES = np.array([1.0, 0.25, 1.0, 2.0, 0.1, 4.0, 1.0, 9.0])
-_NEARER, _NEAREST = (
-    2,
-    0.03,
-)  # The draws at this temperature are pulled towards the best mode, this far.
+# The draws at this temperature are pulled towards the best mode, this far.
+_NEARER, _NEAREST = 2, 0.03
 GROUPS = len(_TEMPERATURES)  # Rows this far apart are drawn alike.
 _MOST_EXCHANGED = 10  # More elements, or a longer axis, are seldom exchangeable components.
 _FLAT_RADII, _LOG_RADIUS = (0.3, 30.0), 3.0  # Where the prior never falls, and for a log there.

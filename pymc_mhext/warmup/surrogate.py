@@ -56,10 +56,8 @@ _DEFENCE, _DEFENCE_A_LOSS, _EXPLORATION = 0.03, 0.3, 0.1
 _LOCAL, _LOCAL_A_LOSS = 0.005, 0.1  # The share of other moves, which free a chain that sticks.
 _LOCAL_UNSETTLED = 0.1  # And their share where the rounds ran out first.
 _TESTS = 0.25  # Of a batch, for the places that the surrogate doubts.
-_MOST_TRACES, _QUIET_TRACES = (
-    16,
-    3,
-)  # Small batches at the ends: at most, and after their last move.
+# Small batches at the ends: at most, and after their last move.
+_MOST_TRACES, _QUIET_TRACES = 16, 3
 _FEW_TRACES = 3  # If the ends moved in more, the posterior is larger than the last round thought.
 _ERROR_RANGE = (0.03, 2.0)  # Within this, a batch goes to places in proportion to their error.
 
