@@ -40,7 +40,7 @@ def ours(box: BlackBox) -> Answer:
         x = [prior.family(f"x{i}", *prior.parameters) for i, prior in enumerate(box.priors)]
         pm.Potential("likelihood", likelihood(pt.stack(x)))
         step, options = mh.AdaptiveMH(), QUIET | {"chains": CHAINS, "random_seed": 1}
-        pm.sample(1, step=step, **options)
+        pm.sample(CHAINS, step=step, **options)
         tuning, calls = calls, 0
         posterior = pm.sample(DRAWS, step=step, **options).posterior.to_dataset()
     draws = np.array([posterior[variable.name].values.ravel() for variable in x])

@@ -266,6 +266,22 @@ def test_zero_inflated_counts(size):
     assert_mean(k[:, -1], 30)
 
 
+def test_a_zero_inflated_count_in_the_billions():
+    with pm.Model() as model:
+        pm.ZeroInflatedPoisson("k", 0.9, 1e9)
+    k = draws_of(model, draws=1000)["k"]
+    assert_mean(k == 0, 0.1)
+    assert_mean(np.where(k > 0, (k - 1e9) ** 2 / 1e9, 0), 0.9)
+
+
+def test_a_tuned_walk_comes_down_a_slope_of_ninety_million_integers():
+    with pm.Model():
+        pm.Poisson("y", pm.DiscreteUniform("k", 0, 2e8), observed=7e6)
+        idata = sample(mh.RandomWalkMH(), 2000, tune=1000)
+    assert_mean(idata.posterior["k"].to_numpy(), 7e6 + 1)
+    assert idata.posterior["k"].std() == pytest.approx(7e6**0.5, rel=0.2)
+
+
 def test_the_neck_of_a_centred_hierarchy():
     y = np.random.default_rng(0).normal(0, 0.6, 15)
     with pm.Model() as model:

@@ -42,6 +42,9 @@ _SMALL = 16  # Elements. A climb in more costs about their square, so there are 
 # A tiny compiled density is surveyed with further starts: this many numbers' worth of arithmetic,
 # where each element of a start counts as several.
 _FREE_WORK, _WORK_AN_ELEMENT = 2_000_000, 16
+# With more elements a second mode's basin is a smaller share, so that work grows with their cube.
+_FEW, _MOST_GROWTH = 7, 2.5
+_MOST_NEAR = 1000  # Starts that symmetry suggests. More would repeat each other.
 _FEWEST_CLIMBS = 4
 _STALLS_COUNTED, _STALLS_KEPT = 2, 24  # As modes to look for, and as components of the first fit.
 _SYMMETRY_TURNS = 3  # For the starts that symmetry suggests, where each temperature has one.
@@ -185,7 +188,9 @@ class ModeSearch:
         known, excess = self._modes.found, count * self._effort.draws_a_climb
         if not self._chain.target.calls_python:
             work = self._chain.target.data_size + _WORK_AN_ELEMENT * (len(self._elements) + 4)
-            excess = max(excess, min(_FREE_WORK // work, self._density.spare_calls // 4))
+            growth = np.clip(len(self._elements) / _FEW, 1, _MOST_GROWTH) if len(known) < 2 else 1
+            free = _FREE_WORK * growth**3
+            excess = max(excess, min(int(free / work), self._density.spare_calls // 4))
         points, logps, groups = self._draw(starts, excess, count)
         surprises = (
             self._modes.surprise(points, logps, self._uniform) if known and len(points) else -groups
@@ -204,12 +209,10 @@ class ModeSearch:
         modes = np.array(
             [mode.point for mode in heavy_modes(self._modes.found)] or [self._density.origin]
         )
-        points = np.vstack(
-            [starts.draw(excess * 3 // 4, modes[0]), starts.near(modes, excess // 4)]
-        )
-        groups = np.where(
-            np.arange(len(points)) < excess * 3 // 4, np.arange(len(points)) % GROUPS, GROUPS
-        )
+        near = min(excess // 4, _MOST_NEAR)
+        points = np.vstack([starts.draw(excess - near, modes[0]), starts.near(modes, near)])
+        rows = np.arange(len(points))
+        groups = np.where(rows < excess - near, rows % GROUPS, GROUPS)
         logps = self._density(points)
         for _ in range(_FEWEST_CLIMBS):  # A small support shows nearer to a point inside it.
             if np.isfinite(logps).sum() >= count:

@@ -16,7 +16,7 @@ _FALLS = 3.0  # A prior that has not fallen by this at the end of the scan is fl
 _POWER_TAIL = 30.0  # How much further the deepest fall lies. An exponential tail's is 13 times.
 _ABSURD_LOG = 20.0
 # The prior is raised to one over each of these in turn. Data can put a mode where the prior is low.
-_TEMPERATURES = np.array([1.0, 0.25, 1.0, 2.0, 0.1, 4.0, 1.0, 9.0])
+_TEMPERATURES = np.array([1.0, 0.25, 1.0, 2.0, 0.1, 4.0, 0.5, 9.0])
 # The draws at this temperature are pulled towards the best mode, this far.
 _NEARER, _NEAREST = 2, 0.03
 GROUPS = len(_TEMPERATURES)  # Rows this far apart are drawn alike.
@@ -77,9 +77,9 @@ class Starts:
             )
             for first, total in enumerate(masses[:count]):
                 rows = offsets[first::GROUPS, column]
-                rows[:] = np.interp(
-                    rng.random(len(rows)) * total[-1], np.append(0, total), self._edges
-                )
+                # A Latin hypercube, which is more even than random and quicker to look up.
+                levels = (np.arange(len(rows)) + rng.random(len(rows))) * total[-1] / len(rows)
+                rows[:] = rng.permutation(np.interp(levels, np.append(0, total), self._edges))
         flat = elements[self.flat]
         low, high = np.log(_FLAT_RADII)
         sizes = np.exp(rng.uniform(low, high, (count, 1)))
