@@ -223,7 +223,7 @@ class SurrogateRounds:
         return _Verdict(fresh.points, fresh.logps - loggs, loss, bool(found_high.sum() <= 1))
 
     def _freeze(self, surrogate: Surrogate, verdict: _Verdict, settled: bool) -> Screened:
-        """Take in the last batch, but change nothing else about the surrogate that it judged."""
+        """Take in the last batch without tuning again, and screen the mixture by the result."""
         with one_thread():
             self._use(surrogate.fit(self._data(), tune=False))
             cover = self._follow()
