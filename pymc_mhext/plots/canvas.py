@@ -221,7 +221,7 @@ class Canvas:
 def require_matplotlib() -> None:
     """Raise an error that says how to install it."""
     if find_spec("matplotlib") is None:
-        raise ImportError("Plotting needs Matplotlib: pip install matplotlib.")
+        raise ImportError('Plotting needs Matplotlib: pip install "pymc-mhext[plot]".')
 
 
 def _choose_backend(backend: str | None) -> str:

@@ -173,7 +173,9 @@ class AdaptiveWarmup:
 
         def is_done(window: WindowSummary) -> bool:
             self._starts = window.states[len(window.states) // 2 :]
-            return rule.is_met(window, self.proposal.autocorr_time) or self.proposal.has_run_away()
+            fitted = self.proposal
+            bent = fitted.fit is not None and fitted.chart.rotated
+            return rule.is_met(window, fitted.autocorr_time, bent) or fitted.has_run_away()
 
         chain.progress.update(phase="fitting the proposal")
         first = _FIRST_WINDOW + _FIRST_WINDOW_AN_ELEMENT * chain.layout.size
