@@ -18,7 +18,8 @@ from pymc_mhext.native.numerics import helper
 from pymc_mhext.native.packing import unpack
 from pymc_mhext.native.routine import Pair, Rng, Routine, keep_callees_private, routine
 
-_LOG_STRAIGHT = math.log1p(1000.0)  # Beyond so many scales, a tail's power gives way to a line.
+_STRAIGHT = 1000.0  # Beyond so many scales, a tail's power gives way to a line.
+_LOG_STRAIGHT = math.log1p(_STRAIGHT)
 _HEAVIEST_EXPONENTIAL = 0.3  # No exponential tail needs a lower power.
 _HEAVY_POWER = 0.6  # A tail that needs a power below this is heavy.
 
@@ -99,16 +100,15 @@ def yeo_johnson(distance: Floats, power: Floats, inverse: bool) -> tuple[Floats,
     """
     if inverse:
         log_base = np.minimum(np.log1p(power * distance) / power, _LOG_STRAIGHT)
+        near = np.expm1(log_base)
     else:
-        log_base = np.minimum(np.log1p(distance), _LOG_STRAIGHT)
-    near, image, log_slope = (
-        np.expm1(log_base),
-        np.expm1(power * log_base) / power,
-        (power - 1) * log_base,
-    )
+        near = np.minimum(distance, _STRAIGHT)
+        log_base = np.log1p(near)
+    image = np.expm1(power * log_base) / power
+    slope, log_slope = (1 + power * image) / (1 + near), (power - 1) * log_base
     if inverse:
-        return near + (distance - image) * np.exp(-log_slope), log_slope
-    return image + (distance - near) * np.exp(log_slope), log_slope
+        return near + (distance - image) / slope, log_slope
+    return image + (distance - near) * slope, log_slope
 
 
 _yeo_johnson = helper(yeo_johnson)

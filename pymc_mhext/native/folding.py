@@ -15,13 +15,14 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
 from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.scalar.basic import Switch
-from pytensor.tensor.basic import Alloc, MakeVector
+from pytensor.tensor.basic import Alloc, MakeVector, ScalarFromTensor
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.math import All
 from pytensor.tensor.shape import Shape
 from pytensor.tensor.sharedvar import TensorSharedVariable
+from pytensor.tensor.subtensor import Subtensor
 
-_FOLDED = (Elemwise, DimShuffle, CAReduce, MakeVector)
+_FOLDED = (Elemwise, DimShuffle, CAReduce, MakeVector, Subtensor, ScalarFromTensor)
 _MOST_OPERANDS = 31  # Of a NumPy ufunc.
 
 
@@ -79,17 +80,16 @@ def _simplify(node: Apply, inputs: list[Any], ops: tuple[type[Op], ...]) -> Vari
     if isinstance(op, Shape) and None not in inputs[0].type.shape:
         return pt.constant(inputs[0].type.shape, dtype="int64")
     if isinstance(op, CheckParameterValue) and op.can_be_replaced_by_ninf:
-        holds = _conjoin(inputs[1:])
+        holds = _conjoin([_as_tensor(condition) for condition in inputs[1:]])
         if _is_true(holds):
             return inputs[0]
-        return pt.switch(holds, inputs[0], np.array(-np.inf, dtype=output.dtype))
+        return pt.switch(holds, inputs[0], np.full([1] * output.ndim, -np.inf, dtype=output.dtype))
+    if isinstance(op, Alloc) and _has_shape(inputs[0], inputs[1:]):
+        return inputs[0]
     if not isinstance(op, ops) or len(node.outputs) > 1:
         return None
     if all(isinstance(v, Constant) for v in inputs) and len(inputs) < _MOST_OPERANDS:
-        copy, storage = node.clone_with_new_inputs(inputs), [[None]]
-        op.prepare_node(copy, None, None, "py")
-        op.perform(copy, [variable.data for variable in inputs], storage)
-        return pt.constant(np.asarray(storage[0][0], dtype=output.dtype))
+        return _perform(node, inputs)
     if isinstance(op, CAReduce) and inputs[0].type == output.type and not output.ndim:
         return inputs[0]
     if isinstance(op, All) and isinstance(inputs[0].owner_op, MakeVector) and not output.ndim:
@@ -97,6 +97,29 @@ def _simplify(node: Apply, inputs: list[Any], ops: tuple[type[Op], ...]) -> Vari
     if isinstance(op, Elemwise) and isinstance(op.scalar_op, Switch):
         return _known_branch(output, *inputs)
     return None
+
+
+def _perform(node: Apply, inputs: list[Any]) -> Variable | None:
+    op: Any = node.op
+    output, copy, storage = node.outputs[0], node.clone_with_new_inputs(inputs), [[None]]
+    op.prepare_node(copy, None, None, "py")
+    try:
+        op.perform(copy, [variable.data for variable in inputs], storage)
+    except IndexError:  # Left for `raise_for_fixed_strays`, which can say where it is.
+        return None
+    if isinstance(op, ScalarFromTensor):
+        return output.type.make_constant(storage[0][0])
+    return pt.constant(np.asarray(storage[0][0], dtype=output.dtype))
+
+
+def _has_shape(value: Variable, lengths: list[Variable]) -> bool:
+    return value.type.shape == tuple(v.data if isinstance(v, Constant) else -1 for v in lengths)
+
+
+def _as_tensor(scalar: Any) -> Variable:
+    if isinstance(scalar.owner_op, ScalarFromTensor):
+        return scalar.owner.inputs[0]
+    return pt.constant(scalar.data) if isinstance(scalar, Constant) else pt.as_tensor(scalar)
 
 
 def _known_branch(output: Variable, condition: Variable, *branches: Variable) -> Variable | None:

@@ -29,12 +29,13 @@ from pymc_mhext.native.folding import fold
 from pymc_mhext.native.indices import BOUNDS_REWRITE, raise_for_fixed_strays
 from pymc_mhext.native.linear_algebra import LINEAR_ALGEBRA_REWRITE
 from pymc_mhext.native.mixtures import MIXTURE_REWRITE
+from pymc_mhext.native.products import PRODUCT_REWRITE, is_tall_factor
 from pymc_mhext.native.python_ops import route_through_python
 from pymc_mhext.native.routine import Routine, keep_callees_private, locate, stream_address
 from pymc_mhext.native.vector_math import VECTOR_REWRITES
 
 _MODE = NUMBA.including("random_make_inplace", "local_check_parameter_to_ninf_switch").register(
-    LINEAR_ALGEBRA_REWRITE, BOUNDS_REWRITE, MIXTURE_REWRITE, *VECTOR_REWRITES
+    LINEAR_ALGEBRA_REWRITE, BOUNDS_REWRITE, MIXTURE_REWRITE, PRODUCT_REWRITE, *VECTOR_REWRITES
 )
 _SMALL = 8  # Arrays up to this size may be shapes or axes, which the compiler needs to see.
 _STAMP = stamp(routines.__file__)  # Generated code calls that module, which its text does not show.
@@ -138,10 +139,13 @@ def _lift_constants(graph: FunctionGraph) -> list[np.ndarray]:
         and isinstance(variable.type, DenseTensorType)
         and variable.data.size > _SMALL
     }
+    arrays = []
     for constant in constants:
-        graph.add_input(stand_in := constant.type())
-        graph.replace(constant, stand_in)
-    return [np.array(constant.data, order="C") for constant in constants]
+        turned = is_tall_factor(graph, constant)
+        graph.add_input(stand_in := (constant.T if turned else constant).type())
+        graph.replace(constant, stand_in.T if turned else stand_in)
+        arrays.append(np.array(constant.data.T if turned else constant.data, order="C"))
+    return arrays
 
 
 def _link(graph: FunctionGraph, lines: list[str]) -> Any:

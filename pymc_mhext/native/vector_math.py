@@ -61,15 +61,23 @@ def _multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 @_exact
+def _polynomial(coefficients: tuple[float, ...], x: float) -> float:
+    """Horner's rule on the odd and the even powers apart, so that the two run side by side."""
+    odd, even = coefficients[0], coefficients[1]
+    for i in range(2, len(coefficients), 2):
+        odd = _multiply_add(odd, x * x, coefficients[i])
+        even = _multiply_add(even, x * x, coefficients[i + 1])
+    return _multiply_add(odd, x, even)
+
+
+@_exact
 def exp(x: float) -> float:
     """Write x as k log 2 + r, sum the series for exp(r), and put k in the exponent."""
     bounded = -746.0 if x < -746.0 else 710.0 if x > 710.0 else x
     shifted = _multiply_add(bounded, 1 / math.log(2), _ROUNDER)
     k = shifted - _ROUNDER
     r = _multiply_add(k, -_LN2_LOW, _multiply_add(k, -_LN2_HIGH, bounded))
-    series = 0.0
-    for coefficient in _EXP_SERIES:
-        series = _multiply_add(series, r, coefficient)
+    series = _polynomial(_EXP_SERIES, r)
     # Two factors, because 2**k itself may overflow or be subnormal when the product is not.
     biased = _reinterpret(shifted) - _ROUNDER_BITS + 2046
     half = (biased & 0xFFFF) >> 1
@@ -80,9 +88,7 @@ def exp(x: float) -> float:
 def _log_near_one(excess: float) -> float:
     """log(1 + excess) from the series for atanh, for 1 + excess between 0.7 and 1.42."""
     s = excess / (2.0 + excess)
-    series = 0.0
-    for coefficient in _ATANH_SERIES:
-        series = _multiply_add(series, s * s, coefficient)
+    series = _polynomial(_ATANH_SERIES, s * s)
     return _multiply_add(s, _multiply_add(series, s * s, -excess), excess)
 
 
