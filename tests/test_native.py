@@ -10,10 +10,12 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from pytensor.graph.traversal import toposort
 from scipy import special, stats
 
 from pymc_mhext.arrays import Floats
 from pymc_mhext.native import vector_math
+from pymc_mhext.native.folding import fold
 from pymc_mhext.native.graphs import compile_graph
 from pymc_mhext.native.packing import unpack
 from pymc_mhext.native.routine import (
@@ -157,6 +159,24 @@ def test_vector_math_agrees_with_numpy_over_the_whole_range(name):
         expected = REFERENCES[name](ARGUMENTS)
     found = [vector_math.FUNCTIONS[name](x) for x in ARGUMENTS]
     assert_allclose(found, expected, rtol=1e-15, atol=2e-323)
+
+
+@pytest.mark.parametrize("dtype", [bool, int, np.float32])
+def test_a_design_matrix_of_any_type_is_held_as_floats_by_columns(dtype):
+    design = np.random.default_rng(0).integers(3, size=(12, 2)).astype(dtype)
+    routine = compile_graph(X, writes=pt.dot(design, X))
+    points, found = np.array([[0.3, -2], [5, 40]]), np.empty((2, 12))
+    routine.over_rows(points, found)
+    assert_allclose(found, points @ design.T)
+    [held] = routine._alive[1]
+    assert (held.shape, held.dtype) == ((2, 12), np.float64)
+
+
+def test_folding_leaves_no_check_of_a_constant_parameter_and_no_resizing():
+    [folded] = fold([pm.logp(pm.Normal.dist(1, 2, shape=2), X)], {})
+    assert not {"Switch", "Alloc"} & {str(node.op) for node in toposort([folded])}
+    found = folded.eval({X: [0.5, 3]}, mode="FAST_COMPILE")
+    assert_allclose(found, -((np.array([0.5, 3]) - 1) ** 2) / 8 - np.log(8 * np.pi) / 2)
 
 
 def test_rewritten_likelihood_agrees_with_scipy():
