@@ -133,7 +133,7 @@ class Chain:
         finally:
             self._paid = None
 
-    def stand_in(self) -> "Chain":
+    def stand_in(self) -> Chain:
         """A chain at this one's state, whose calls are its own. ``set_density`` makes it cheap."""
         seed = np.random.SeedSequence(self.rng.integers(2**63))
         chain = Chain(self.target, self.tallies, seed)

@@ -3,8 +3,10 @@
 import io
 import pickle
 import traceback
+from annotationlib import Format, get_annotations
 from collections.abc import Callable
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
@@ -40,7 +42,17 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, FromFunctionOp):
             self.ops.append(value)
             return _by_value(value)
+        if isinstance(value, FunctionType):
+            _settle_annotations(value)
         return super().reducer_override(value)
+
+
+def _settle_annotations(function: FunctionType) -> None:
+    """cloudpickle evaluates them, and they may name what only a type checker imports."""
+    try:
+        get_annotations(function)
+    except NameError:
+        function.__annotations__ = get_annotations(function, format=Format.STRING)
 
 
 def _by_value(op: FromFunctionOp) -> Any:

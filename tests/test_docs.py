@@ -21,7 +21,8 @@ SAMPLE = pm.sample
 @pytest.fixture(autouse=True)
 def as_a_reader_would(tmp_path, monkeypatch):
     def sample(*args, **options):
-        return SAMPLE(*args, **{"cores": 1, "random_seed": 1} | options | {"progressbar": False})
+        assert options["cores"] == 1  # In a script, worker processes need a `__main__` guard.
+        return SAMPLE(*args, **{"random_seed": 1} | options | {"progressbar": False})
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(pm, "sample", sample)

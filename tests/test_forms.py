@@ -449,3 +449,13 @@ def test_leaving_out_the_own_variable_is_warned_of():
     with pm.Model(), pytest.warns(UserWarning, match="named 'tau', but it receives 'mu'"):
         mu, _ = pm.Normal("mu"), pm.Normal("tau")
         mh.RandomWalkMH([mu], proposal=lambda tau: pm.Normal.dist(0.9 * tau, np.sqrt(0.19)))
+
+
+def test_annotations_may_name_what_only_a_type_checker_imports():
+    def move(x: Tensor, *, step_size: Tensor) -> Tensor:  # noqa: F821
+        return pm.Normal.dist(x, step_size)
+
+    with normal():
+        step = mh.RandomWalkMH(proposal=move)
+        here, there = (sample(step, 50, chains=2, cores=n, mp_ctx="forkserver") for n in (1, 2))
+    assert here.posterior.equals(there.posterior)

@@ -71,8 +71,8 @@ def test_forked_chains_equal_those_of_one_process(kind):
     assert not np.array_equal(*idata.posterior["mu"])
 
 
-def test_spawned_chains_equal_those_of_one_process(tmp_path):
-    """One run, since each process is slow to start: closures, a lambda and a checkpoint."""
+def test_pickled_chains_equal_those_of_one_process(tmp_path):
+    """Closures, a lambda and a checkpoint, in processes that inherit nothing."""
 
     def script(**options):
         with black_box(lambda x: np.array(-((x - datum) ** 2).sum() / 2)):
@@ -82,7 +82,7 @@ def test_spawned_chains_equal_those_of_one_process(tmp_path):
 
     datum = 1.0
     expected = script()
-    assert_same_run(script(cores=2, mp_ctx="spawn"), expected)
+    assert_same_run(script(cores=2, mp_ctx="forkserver"), expected)
 
 
 @every_step
@@ -163,8 +163,8 @@ def test_zarr_trace(kind, tmp_path):
 
 @every_step
 @pytest.mark.filterwarnings("ignore:PyTensor could not link to a BLAS")
-def test_the_c_backend(kind):
-    with pytensor.config.change_flags(linker="cvm"), location():
+def test_the_c_backend(kind, pytestconfig):
+    with pytensor.config.change_flags(linker="cvm", cxx=pytestconfig.c_compiler), location():
         idata = sample(STEPS[kind](), backend="c", var_names=["mu"])
     np.testing.assert_array_equal(idata.posterior["mu"], plain_run(kind).posterior["mu"])
 

@@ -125,19 +125,13 @@ def random_model(rng):
     return model
 
 
-def without_c():
-    """Otherwise each operation inside an inner graph waits a second for the C compiler."""
-    return pytensor.config.change_flags(cxx="")
-
-
 def pymc_density(model, layout, values):
     """By PyTensor's Python code, which checks bounds: a stray index marks a point as impossible."""
     own = layout.variables if layout.space == "natural" else []
     terms = [model.logp([v], jacobian=v not in own) for v in [*model.basic_RVs, *model.potentials]]
-    with without_c():
-        function = pm.compile(
-            model.value_vars, sum(terms), mode="FAST_COMPILE", on_unused_input="ignore"
-        )
+    function = pm.compile(
+        model.value_vars, sum(terms), mode="FAST_COMPILE", on_unused_input="ignore"
+    )
     for row in values:
         try:
             yield function(
@@ -150,8 +144,7 @@ def pymc_density(model, layout, values):
 def interpret(x, *, returns=(), writes=None, at=0):
     """``compile_graph`` with all its rewrites, but run by Python, since Numba takes seconds."""
     graph, arguments = graphs._rewrite({x: "x"}, [*returns] if writes is None else [writes])
-    with without_c():
-        thunk, inputs, outputs = PerformLinker().accept(graph).make_thunk()
+    thunk, inputs, outputs = PerformLinker().accept(graph).make_thunk()
 
     def call(state, out, rng):
         for container, value in zip(inputs, [state.copy(), *arguments[1:]], strict=True):

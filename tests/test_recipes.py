@@ -21,7 +21,7 @@ def page():
     names = {"__name__": "__main__"}
     quiet = {"progressbar": False, "compute_convergence_checks": False}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pm, "sample", partial(pm.sample, cores=1, random_seed=1, **quiet))
+        patch.setattr(pm, "sample", partial(pm.sample, random_seed=1, **quiet))
         for snippet in re.findall(r"^```python\n(.*?)^```", PAGE.read_text(), re.M | re.S):
             exec(snippet, names)
     return names

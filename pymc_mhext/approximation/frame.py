@@ -33,7 +33,7 @@ class Frame(NamedTuple):
     whiten: Matrix  # Lower triangular.
 
     @classmethod
-    def of(cls, cloud: Floats, scales: Integers) -> "Frame":
+    def of(cls, cloud: Floats, scales: Integers) -> Frame:
         rescaled = _rescaled(cloud, scales)
         centre = rescaled.mean(axis=0)
         chol = cholesky_from_qr((rescaled - centre) / np.sqrt(len(cloud)))

@@ -40,10 +40,10 @@ class Hyperparameters(NamedTuple):
     log_noise: float
 
     @classmethod
-    def first(cls, dim: int) -> "Hyperparameters":
+    def first(cls, dim: int) -> Hyperparameters:
         return cls(-np.log(dim * _FIRST_LENGTH**2) * np.eye(dim), _FIRST_LOG_NOISE)
 
-    def moved(self, old_from_new: Floats) -> "Hyperparameters":
+    def moved(self, old_from_new: Floats) -> Hyperparameters:
         """The same metric, for points that this matrix takes to those that it was for."""
         _, lengths, axes = np.linalg.svd(self.root @ old_from_new)
         scales = np.clip(2 * np.log(lengths), *_LOG_METRIC_RANGE)

@@ -67,11 +67,11 @@ class Mixture:
         return cholesky_from_qr(np.vstack([self.within_chol.T, offsets]))
 
     @cached_property
-    def linearised(self) -> "Mixture":
+    def linearised(self) -> Mixture:
         """About the same distribution, of the points themselves."""
         return self.under(TriangularMap.identity(self.means.shape[1]))
 
-    def merged(self) -> "Mixture":
+    def merged(self) -> Mixture:
         """A component for each set of overlapping ones, with no map."""
         plain = self.linearised
         near = np.linalg.norm(plain.whiten(plain.means), axis=-1) < _OVERLAP
@@ -85,11 +85,11 @@ class Mixture:
             parts.append((share, Mixture(np.ones(1), mean, chol, own.dofs[:1], plain.transport)))
         return blend(*parts)
 
-    def under(self, transport: TriangularMap) -> "Mixture":
+    def under(self, transport: TriangularMap) -> Mixture:
         """About the same distribution, under another map."""
         return replace(self.pushed(lambda points: transport.apply(points)[0]), transport=transport)
 
-    def pushed(self, function: Callable[[Floats], Floats]) -> "Mixture":
+    def pushed(self, function: Callable[[Floats], Floats]) -> Mixture:
         """About the distribution of a function of its draws, with no map."""
         count, dim = self.means.shape
         nudges = np.concatenate([np.zeros((count, 1, dim)), _NUDGE * self.chols.mT], axis=1)

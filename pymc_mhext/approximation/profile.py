@@ -26,7 +26,7 @@ class Ends(NamedTuple):
     slopes: Matrix
     tops: Floats
 
-    def where(self, rows: Flags | Integers) -> "Ends":
+    def where(self, rows: Flags | Integers) -> Ends:
         return Ends(*(array[rows] for array in self))
 
     def gains(self, points: Matrix, logps: Floats) -> Floats:
@@ -40,7 +40,7 @@ class Ends(NamedTuple):
         noise = rng.standard_normal((count, self.points.shape[1])) * (turns[:, None] > 0)
         return self.points[rows] + np.einsum("ni,nij->nj", noise, self.bases[rows])
 
-    def climb(self, density: Density) -> tuple["Ends", Floats]:
+    def climb(self, density: Density) -> tuple[Ends, Floats]:
         """Where they lead on a density, and how much each has gained."""
 
         def objective(rows: Matrix) -> Floats:

@@ -19,11 +19,11 @@ class Sample:
     logps: Floats | None = None  # The target's log density at each point, where it is known.
 
     @classmethod
-    def of_draws(cls, points: Floats, ess: float) -> "Sample":
+    def of_draws(cls, points: Floats, ess: float) -> Sample:
         return cls(points, np.full(len(points), 1 / len(points)), ess)
 
     @classmethod
-    def of_candidates(cls, points: Floats, log_weights: Floats, logqs: Floats) -> "Sample":
+    def of_candidates(cls, points: Floats, log_weights: Floats, logqs: Floats) -> Sample:
         """Importance weights, truncated as Ionides (2008) does, so that no one decides the fit."""
         possible = log_weights > -np.inf
         points, log_weights, logqs = points[possible], log_weights[possible], logqs[possible]

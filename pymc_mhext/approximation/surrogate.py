@@ -75,13 +75,13 @@ class Evaluations(NamedTuple):
     logps: Floats
 
     @classmethod
-    def joined(cls, parts: Sequence["Evaluations"]) -> "Evaluations":
+    def joined(cls, parts: Sequence[Evaluations]) -> Evaluations:
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def where(self, rows: Flags | Integers) -> "Evaluations":
+    def where(self, rows: Flags | Integers) -> Evaluations:
         return Evaluations(*(array[rows] for array in self))
 
-    def shuffled(self, rng: Rng) -> "Evaluations":
+    def shuffled(self, rng: Rng) -> Evaluations:
         return self.where(rng.permutation(len(self.logps)))
 
 
@@ -211,7 +211,7 @@ class _Partition(NamedTuple):
     offsets: Floats
 
     @classmethod
-    def of(cls, mixture: Mixture) -> "_Partition":
+    def of(cls, mixture: Mixture) -> _Partition:
         volumes, dim = mixture.log_determinants, mixture.means.shape[1]
         widths = np.exp(2 * (volumes - volumes.max()) / (dim + _PARTITION_DOF))
         return cls(

@@ -23,7 +23,7 @@ class Tempering(NamedTuple):
     flattening: float
 
     @classmethod
-    def below(cls, top: float, dim: int) -> "Tempering":
+    def below(cls, top: float, dim: int) -> Tempering:
         return cls(top, _REACH * typical_depth(dim), 1 - 1 / (1 + _HEAT / math.sqrt(dim + 1)))
 
     def __call__(self, logps: Floats) -> Floats:

@@ -53,14 +53,14 @@ class TriangularMap:
     conditioners: tuple[int, ...] = ()  # The elements that the polynomials are in.
 
     @classmethod
-    def standardising(cls, centres: Floats, scales: Floats) -> "TriangularMap":
+    def standardising(cls, centres: Floats, scales: Floats) -> TriangularMap:
         """A map that is linear in each element."""
         order = np.zeros((len(centres), 3), dtype=np.int64)
         order[:, 0] = range(len(centres))
         return cls(np.vstack([centres, scales, np.ones((4, len(centres)))]), order)
 
     @classmethod
-    def identity(cls, size: int) -> "TriangularMap":
+    def identity(cls, size: int) -> TriangularMap:
         return cls.standardising(np.zeros(size), np.ones(size))
 
     @cached_property

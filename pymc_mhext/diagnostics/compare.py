@@ -48,7 +48,7 @@ def compare(steps: Mapping[Any, Any], **sample_kwargs: Any) -> pd.DataFrame:
     >>> with pm.Model():
     ...     theta = pm.Gamma("theta", alpha=11, beta=13)
     ...     steps = {"short": mh.RandomWalkMH(scale=0.1), "long": mh.RandomWalkMH(scale=0.6)}
-    ...     table = mh.compare(steps, draws=2000, chains=2)
+    ...     table = mh.compare(steps, draws=2000, chains=2, cores=1)
     >>> table.ess.idxmax()
     'long'
     """
@@ -98,13 +98,13 @@ def scan_scale(
     --------
     >>> with pm.Model():
     ...     theta = pm.Gamma("theta", alpha=11, beta=13)
-    ...     table = mh.scan_scale([0.06, 0.6, 6], draws=2000, chains=2)
+    ...     table = mh.scan_scale([0.06, 0.6, 6], draws=2000, chains=2, cores=1)
     >>> float(table.ess.idxmax())
     0.6
     """
     try:
         widths = [float(scale) for scale in scales]
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise TypeError(f"scales must be a sequence of numbers, but got {scales!r}.") from None
     if not widths:
         raise ValueError("scales is empty: give at least one width.")

@@ -31,7 +31,7 @@ class Mixing(NamedTuple):
     chains: int
 
     @classmethod
-    def of(cls, posterior: xr.Dataset) -> "Mixing":
+    def of(cls, posterior: xr.Dataset) -> Mixing:
         parts = []
         # Stuck chains divide by zero. The verdict says so in words.
         with warnings.catch_warnings(action="ignore"):

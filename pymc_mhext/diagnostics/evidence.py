@@ -79,7 +79,8 @@ def log_evidence(idata: xr.DataTree) -> LogEvidence:
 
     >>> with pm.Model():
     ...     theta = pm.Gamma("theta", alpha=11, beta=13)
-    ...     idata = pm.sample(500, chains=2, step=mh.IndependentMH(proposal=pm.Normal.dist(1, 0.7)))
+    ...     step = mh.IndependentMH(proposal=pm.Normal.dist(1, 0.7))
+    ...     idata = pm.sample(500, chains=2, cores=1, step=step)
     >>> estimate, standard_error = mh.log_evidence(idata)
     >>> abs(estimate) < 5 * standard_error
     True
@@ -145,7 +146,7 @@ class _Average(NamedTuple):
     effective: float
 
     @classmethod
-    def of(cls, weights: Floats) -> "_Average":
+    def of(cls, weights: Floats) -> _Average:
         """From a row of sums for each draw. Rows are independent, but their counts may differ."""
         log_largest = weights[np.isfinite(weights[:, Weight.LOG_LARGEST]), Weight.LOG_LARGEST]
         if not len(log_largest):

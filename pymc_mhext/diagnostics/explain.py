@@ -76,7 +76,7 @@ def explain(
     --------
     >>> with pm.Model():
     ...     theta = pm.Gamma("theta", alpha=11, beta=13)
-    ...     idata = pm.sample(500, chains=2, step=mh.RandomWalkMH(scale=0.6, record=True))
+    ...     idata = pm.sample(500, chains=2, cores=1, step=mh.RandomWalkMH(scale=0.6, record=True))
     >>> "Hastings" in mh.explain(idata, chain=1, draw=20)
     True
     """
@@ -200,7 +200,7 @@ def _as_html(working: Working) -> str:
     cell = '<td style="text-align: left; white-space: pre-wrap; font-family: {}">{}</td>'
     fonts = ("inherit", "monospace", "monospace")
     rows = "".join(
-        f"<tr>{''.join(map(cell.format, fonts, map(html.escape, line)))}</tr>"
+        f"<tr>{''.join(map(cell.format, fonts, map(html.escape, line), strict=True))}</tr>"
         for line in working.lines
     )
     return (

@@ -148,7 +148,7 @@ def report(idata: xr.DataTree, var_names: VarNames = None) -> Report:
     --------
     >>> with pm.Model():
     ...     theta = pm.Gamma("theta", alpha=11, beta=13)
-    ...     idata = pm.sample(500, chains=2, step=mh.RandomWalkMH(scale=0.01))
+    ...     idata = pm.sample(500, chains=2, cores=1, step=mh.RandomWalkMH(scale=0.01))
     >>> verdict = mh.report(idata)
     >>> verdict.ok
     False

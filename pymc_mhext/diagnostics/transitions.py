@@ -38,7 +38,7 @@ def transitions(idata: xr.DataTree, *, tuning: bool = False) -> pd.DataFrame:
     --------
     >>> with pm.Model():
     ...     theta = pm.Gamma("theta", alpha=11, beta=13)
-    ...     idata = pm.sample(500, chains=2, step=mh.RandomWalkMH(scale=0.6, record=True))
+    ...     idata = pm.sample(500, chains=2, cores=1, step=mh.RandomWalkMH(scale=0.6, record=True))
     >>> table = mh.transitions(idata)
     >>> len(table)
     1000

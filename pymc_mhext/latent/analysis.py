@@ -68,7 +68,7 @@ class Latents:
         total = pt.add(0.0, *(graph for graph in own if hidden.isdisjoint(ancestors([graph]))))
         return compile_graph(target.layout.state, returns=[confine(total)[0]])
 
-    def copy(self) -> "Latents":
+    def copy(self) -> Latents:
         """One that a chain may tune for itself."""
         own = copy(self)
         own.effects, own.jumps = deepcopy(self.effects), deepcopy(self.jumps)

@@ -24,7 +24,7 @@ from pymc_mhext.warmup.scaling import Scaling
 _CHEAP_DATA = 1000  # A call that reads so few numbers is cheap, however often it passes over them.
 
 
-def marginal_target(latents: Latents) -> "ReducedTarget":
+def marginal_target(latents: Latents) -> ReducedTarget:
     """The posterior of the parameters alone."""
     layout, places = _restrict(latents, omitted=latents.summed)
     marginal = ReducedTarget(latents, layout, places, latents.labels[0].coordinates)
@@ -34,7 +34,7 @@ def marginal_target(latents: Latents) -> "ReducedTarget":
     return marginal
 
 
-def carried_target(latents: Latents, carriage: Carriage) -> "ReducedTarget":
+def carried_target(latents: Latents, carriage: Carriage) -> ReducedTarget:
     """The posterior of the parameters, given the labels and the standardised effects."""
     layout, places = _restrict(latents, omitted=[])
     return ReducedTarget(latents, layout, places, carried(carriage, places))

@@ -28,7 +28,7 @@ class Carriage(NamedTuple):
     stretches: Matrix  # and of its log scale.
 
     @classmethod
-    def at_rest(cls, parameters: Integers, effects: Integers) -> "Carriage":
+    def at_rest(cls, parameters: Integers, effects: Integers) -> Carriage:
         """One that moves no effect."""
         shifts, stretches = np.zeros((2, len(parameters), len(effects)))
         origin, centres = np.zeros(len(parameters)), np.zeros(len(effects))

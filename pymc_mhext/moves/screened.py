@@ -31,7 +31,7 @@ class Screen(NamedTuple):
     @classmethod
     def for_draws(
         cls, log_ratios: Floats, log_bound: float, defence: float, most_tries: float
-    ) -> "Screen":
+    ) -> Screen:
         """From draws of q. The bound is lowered if it would take too many tries to pass.
 
         About the share ``defence`` of the draws that are kept will owe that to the floor.

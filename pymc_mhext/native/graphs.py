@@ -154,6 +154,8 @@ def _link(graph: FunctionGraph, lines: list[str]) -> Any:
     if key is not None:
         settings = f"{key}{source}{pytensor.config.numba__fastmath}{pytensor.__version__}"
         key = sha256((settings + _STAMP).encode()).hexdigest()
+    # As a function of its own, the whole graph would go through LLVM twice.
+    function = numba.njit(function.py_func, inline="always")
     names = {"graph": function, "carray": numba.carray, "locate": locate, "np": np}
     names |= {"stream": stream_address, "private": keep_callees_private}
     entry = compile_numba_function_src(source, "entry", globals() | names, cache_key=key)

@@ -47,7 +47,7 @@ def animate(
     --------
     >>> with pm.Model():
     ...     theta = pm.Gamma("theta", alpha=11, beta=13)
-    ...     idata = pm.sample(500, chains=2, step=mh.RandomWalkMH(scale=0.6, record=True))
+    ...     idata = pm.sample(500, chains=2, cores=1, step=mh.RandomWalkMH(scale=0.6, record=True))
     >>> player = mh.animate(idata, count=3, path="chain.gif")
     """
     require_matplotlib()

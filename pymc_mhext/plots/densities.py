@@ -1,17 +1,19 @@
 """Densities to draw: a known one that the user gives, or else that of the draws."""
 
-import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pymc as pm
+import pytensor
 import xarray as xr
 from pytensor.graph.basic import Variable
 from scipy.ndimage import gaussian_filter
 
 from pymc_mhext.arrays import Floats
 from pymc_mhext.diagnostics.selection import Element, select
+from pymc_mhext.proposals.user import signature_of
 
 MASSES = (0.95, 0.8, 0.5)
 _MOST_INTEGERS = 200  # Among more, single values no longer show.
@@ -52,7 +54,7 @@ def read_joint(density: Any) -> Known | None:
 
 
 def _takes_two(function: Callable[..., Any]) -> bool:
-    parameters = inspect.signature(function).parameters.values()
+    parameters = signature_of(function).parameters.values()
     return sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters) == 2
 
 
@@ -60,12 +62,17 @@ def _read(density: Any, signature: str) -> Known | None:
     if density is None:
         return None
     if isinstance(density, Variable):
-        return Known(lambda x: np.exp(pm.logp(density, x).eval(mode="FAST_COMPILE")), True)
+        return Known(partial(_pymc_density, density), is_distribution=True)
     if method := getattr(density, "pdf", getattr(density, "pmf", None)):
         return Known(method, is_distribution=True)
     if not callable(density):
         raise TypeError(f"density must be a distribution or a function, but got {density!r}.")
     return Known(np.vectorize(density, otypes=[float], signature=signature), False)
+
+
+def _pymc_density(distribution: Variable, x: Floats) -> Floats:
+    with pytensor.config.change_flags(cxx=""):  # Or a mixture waits seconds for the C compiler.
+        return np.exp(pm.logp(distribution, x).eval(mode="FAST_COMPILE"))
 
 
 class Grid(NamedTuple):
@@ -75,7 +82,7 @@ class Grid(NamedTuple):
     heights: Floats
 
     @classmethod
-    def of_draws(cls, draws: list[np.ndarray]) -> "Grid":
+    def of_draws(cls, draws: list[np.ndarray]) -> Grid:
         """Smoothed along continuous axes, by Scott's rule."""
         finite = np.isfinite(draws).all(axis=0)
         edges, smoothing = [], []
@@ -100,7 +107,7 @@ class Grid(NamedTuple):
         return cls(edges, gaussian_filter(counts, smoothing))._normalised()
 
     @classmethod
-    def of_known(cls, known: Known, possible: list[np.ndarray]) -> "Grid":
+    def of_known(cls, known: Known, possible: list[np.ndarray]) -> Grid:
         """``possible`` holds values that are known to be in the support."""
         edges = [
             _edges(values, known.is_distribution, 2000 // 12 ** (len(possible) - 1))
@@ -143,7 +150,7 @@ class Grid(NamedTuple):
     def _masses(self) -> Floats:
         return self.heights * np.prod(np.meshgrid(*map(np.diff, self.edges), indexing="ij"), axis=0)
 
-    def _normalised(self) -> "Grid":
+    def _normalised(self) -> Grid:
         return self._replace(heights=self.heights / self._masses().sum())
 
 

@@ -55,7 +55,7 @@ def plot_diagnostics(
     --------
     >>> with pm.Model():
     ...     theta = pm.Gamma("theta", alpha=11, beta=13)
-    ...     idata = pm.sample(500, chains=2, step=mh.RandomWalkMH(scale=0.6))
+    ...     idata = pm.sample(500, chains=2, cores=1, step=mh.RandomWalkMH(scale=0.6))
     >>> plots = mh.plot_diagnostics(idata, density=pm.Gamma.dist(11, 13))
     """
     from arviz_base import rcParams

@@ -64,7 +64,7 @@ class _Pairs(NamedTuple):
     logqs: Floats
     drawn: Flags  # Whether the end is a draw from the proposal, and not a way back.
 
-    def take(self, rows: np.ndarray) -> "_Pairs":
+    def take(self, rows: np.ndarray) -> _Pairs:
         return _Pairs(*(array[rows] for array in self))
 
 
@@ -115,7 +115,7 @@ class Proposal:
         return shape
 
     @cached_property
-    def _normal(self) -> "_Normal | None":
+    def _normal(self) -> _Normal | None:
         if len(self._columns) > _MOST_NORMAL or self._whole.any():
             return None
         values = np.vstack([self._x, self._y]).T
@@ -184,7 +184,7 @@ class _Normal(NamedTuple):
     constant: float
 
     @classmethod
-    def fit(cls, pairs: _Pairs, scales: Sequence[_Scale]) -> "_Normal | None":
+    def fit(cls, pairs: _Pairs, scales: Sequence[_Scale]) -> _Normal | None:
         """Its log density is quadratic, so least squares either fits exactly or rules it out."""
         size = len(scales)
         rows, columns = np.triu_indices(2 * size + 1)

@@ -36,7 +36,7 @@ def plot_scan(
     --------
     >>> with pm.Model():
     ...     theta = pm.Gamma("theta", alpha=11, beta=13)
-    ...     table = mh.scan_scale([0.06, 0.6, 6], draws=500, chains=2)
+    ...     table = mh.scan_scale([0.06, 0.6, 6], draws=500, chains=2, cores=1)
     >>> plots = mh.plot_scan(table)
     """
     if not (

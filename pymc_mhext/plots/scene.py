@@ -55,7 +55,7 @@ class Scene:
     table: pd.DataFrame
     current: Floats
     candidate: Floats
-    record: "_Record"
+    record: _Record
 
     @cached_property
     def spread(self) -> Grid:

@@ -57,7 +57,7 @@ def plot_transitions(
     --------
     >>> with pm.Model():
     ...     theta = pm.Gamma("theta", alpha=11, beta=13)
-    ...     idata = pm.sample(500, chains=2, step=mh.RandomWalkMH(scale=0.6, record=True))
+    ...     idata = pm.sample(500, chains=2, cores=1, step=mh.RandomWalkMH(scale=0.6, record=True))
     >>> plots = mh.plot_transitions(idata, density=pm.Gamma.dist(11, 13), count=40)
     """
     scenes = read_scenes(idata, View(var_names, coords, density, chain, start, count, tuning))

@@ -77,7 +77,7 @@ def unchanged(pieces: Sequence[Piece], layout: Layout) -> list[Piece]:
                 for value in evaluate([piece.expression], layout, state)
             ):
                 same.append(piece)
-        except (IndexError, ValueError):  # It computes something, so it is no mere copy.
+        except IndexError, ValueError:  # It computes something, so it is no mere copy.
             continue
     return same
 

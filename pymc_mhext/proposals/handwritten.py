@@ -82,7 +82,9 @@ class _Keywords:
             self._sources.append((target.gradient(slots), size))
         if graphs := list(request.variables.values()):
             dtypes = [graph.dtype for graph in graphs]
-            size = sum(map(self._add, request.variables, shapes_of(graphs, layout), dtypes))
+            size = sum(
+                map(self._add, request.variables, shapes_of(graphs, layout), dtypes, strict=True)
+            )
             self._sources.append((compile_graph(layout.state, writes=join(graphs)), size))
 
     def __call__(self, x: Floats) -> dict[str, Any]:
@@ -108,7 +110,7 @@ def _forgiving(logq: Callable[..., Pair]) -> Callable[..., Pair]:
     def forgiving(x: Floats, y: Floats, rng: Rng) -> Pair:
         try:
             return logq(x, y, rng)
-        except (ArithmeticError, AssertionError, LookupError, ValueError):
+        except ArithmeticError, AssertionError, LookupError, ValueError:
             return -np.inf, 0.0
 
     return forgiving
@@ -168,7 +170,7 @@ class _Adapter:
         try:
             if result is not None:  # NumPy would read a forgotten `return` as NaN.
                 return np.asarray(result, float)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             pass
         raise TypeError(
             f"{label_of(self._slots)} returned {result!r} from {method}, which must return a "

@@ -5,7 +5,6 @@ whatever else was computed for it.
 """
 
 import difflib
-import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -22,7 +21,7 @@ from pymc_mhext.arrays import Floats, Table
 from pymc_mhext.kernel.state import copy
 from pymc_mhext.native.packing import unpack
 from pymc_mhext.native.routine import Pair, Rng, Routine, addresses, call, routine, run
-from pymc_mhext.proposals.user import label_of
+from pymc_mhext.proposals.user import label_of, signature_of
 from pymc_mhext.target import Layout, Slot
 from pymc_mhext.target.layout import as_tensor
 from pymc_mhext.target.variables import is_random, list_names
@@ -47,7 +46,7 @@ def read_request(
     """What the function wants after its ``leading`` arguments. None if it cannot take those."""
     request = Request()
     try:
-        signature = inspect.signature(function)
+        signature = signature_of(function)
         given = signature.bind_partial(*range(leading)).arguments
     except TypeError:
         return None
@@ -77,7 +76,7 @@ def warn_of_misplaced_names(
 ) -> None:
     """A conditional ignores its own variable's value, so that parameter is easily left out."""
     try:
-        parameters = inspect.signature(function).parameters.values()
+        parameters = signature_of(function).parameters.values()
     except ValueError:
         return
     for slot, parameter in zip(slots, parameters, strict=False):

@@ -49,7 +49,7 @@ def frozen(distribution: Any, slots: Sequence[Slot]) -> UserProposal:
 class _Frozen(UserProposal):
     """Calls SciPy once for many rows, and gives each chain a stream of candidates."""
 
-    def __init__(self, adapter: "_Adapter", slots: Sequence[Slot]) -> None:
+    def __init__(self, adapter: _Adapter, slots: Sequence[Slot]) -> None:
         def draw(x: Floats, y: Floats, rng: Rng) -> Pair:
             y[adapter.span] = adapter.sample(1, rng)[0]
             return 0.0, 0.0

@@ -1,6 +1,7 @@
 """What every proposal of the user's is reduced to, and the move that joins several of them."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -40,7 +41,7 @@ class UserProposal:
     normalised: bool
     graphs: list[Variable] = field(default_factory=list)  # To notice when their data changes.
     # A version of the proposal for one chain, from its generator and its counters.
-    for_chain: Callable[[Rng, Integers], "UserProposal"] | None = None
+    for_chain: Callable[[Rng, Integers], UserProposal] | None = None
     # Like `logq`, but zero density where the user's code fails, as `math.log` does out of range.
     forgiving_logq: Routine | None = None
     kept: Flags | None = None  # The elements that it is known never to change.
@@ -122,10 +123,15 @@ def require_matching_kind(slots: Sequence[Slot], discrete: bool) -> None:
             )
 
 
+def signature_of(function: Callable[..., object]) -> inspect.Signature:
+    """Its annotations are not evaluated, since they may name what only a type checker imports."""
+    return inspect.signature(function, annotation_format=Format.STRING)
+
+
 def takes(function: Callable[..., object], count: int) -> bool:
     """Whether the function can be called with this many arguments, as far as Python can tell."""
     try:
-        inspect.signature(function).bind(*range(count))
+        signature_of(function).bind(*range(count))
     except TypeError:
         return False
     except ValueError:  # A built-in function may have no signature.

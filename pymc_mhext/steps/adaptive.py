@@ -58,7 +58,7 @@ class AdaptiveMH(MetropolisHastings):
     >>> import pymc_mhext as mh
     >>> with pm.Model():
     ...     theta = pm.Gamma("theta", alpha=11, beta=13)
-    ...     idata = pm.sample(step=mh.AdaptiveMH(), progressbar=False)
+    ...     idata = pm.sample(step=mh.AdaptiveMH(), cores=1)
     """
 
     kind = "adaptive"

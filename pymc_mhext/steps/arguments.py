@@ -200,5 +200,5 @@ def _read_scale(given: Any, slots: list[Slot], layout: Layout) -> Floats:
 def _numbers(given: Any, label: str) -> Floats:
     try:
         return np.array(given, dtype=float)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise TypeError(f"{label} must be a number or an array of them, not {given!r}.") from None

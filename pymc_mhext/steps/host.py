@@ -200,7 +200,7 @@ class Roster:
         self._statistics: set[str] = set()
 
     @classmethod
-    def of(cls, model: pm.Model) -> "Roster":
+    def of(cls, model: pm.Model) -> Roster:
         if vars(model).get("_mhext_roster") is None:
             vars(model)["_mhext_roster"] = cls()
         return vars(model)["_mhext_roster"]

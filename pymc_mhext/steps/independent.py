@@ -59,7 +59,7 @@ class IndependentMH(MetropolisHastings):
     >>> with pm.Model():
     ...     theta = pm.Gamma("theta", alpha=11, beta=13)
     ...     step = mh.IndependentMH(proposal=pm.Normal.dist(1, 0.7))
-    ...     idata = pm.sample(step=step, progressbar=False)
+    ...     idata = pm.sample(step=step, cores=1)
     """
 
     kind = "independent"

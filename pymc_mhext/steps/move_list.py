@@ -27,7 +27,7 @@ def read_moves(
         variables, settings = _share_variables(model, chosen, proposals)
     flags = [read_flag("symmetric", flag) for flag in _each("symmetric", symmetric, len(pairs))]
     goals = map(_read_target_accept, _each("target_accept", target_accept, len(pairs)))
-    return variables, list(map(GivenMove, settings, weights, flags, goals))
+    return variables, list(map(GivenMove, settings, weights, flags, goals, strict=True))
 
 
 def _read_pairs(given: Any) -> list[tuple[float, Any]]:

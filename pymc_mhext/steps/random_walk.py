@@ -97,7 +97,7 @@ class RandomWalkMH(MetropolisHastings):
     >>> with pm.Model():
     ...     theta = pm.Gamma("theta", alpha=11, beta=13)
     ...     step = mh.RandomWalkMH(proposal=lambda x: pm.LogNormal.dist(pm.math.log(x), 0.5))
-    ...     idata = pm.sample(step=step, progressbar=False)
+    ...     idata = pm.sample(step=step, cores=1)
     """
 
     kind = "walk"

@@ -88,7 +88,7 @@ def _differentiate(terms: list[Variable], slots: Sequence[Slot], layout: Layout)
 def _has_gradient(term: Variable, slots: Sequence[Slot], layout: Layout) -> bool:
     try:
         _differentiate([term], slots, layout)
-    except (NotImplementedError, NullTypeGradError):
+    except NotImplementedError, NullTypeGradError:
         return False
     return True
 

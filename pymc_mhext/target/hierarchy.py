@@ -119,6 +119,6 @@ def _in_turn(first: list, later: list, order: int, shape: tuple[int, ...]) -> li
     """Join what holds for a series' first elements to what holds for the rest."""
     shapes = (*shape[:-1], order), (*shape[:-1], shape[-1] - order)
     return [
-        pt.concatenate(list(map(pt.broadcast_to, pair, shapes)), axis=-1)
+        pt.concatenate(list(map(pt.broadcast_to, pair, shapes, strict=True)), axis=-1)
         for pair in zip(first, later, strict=True)
     ]

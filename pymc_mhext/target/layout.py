@@ -83,7 +83,7 @@ class Layout:
 
     def restrict(
         self, variables: Sequence[Variable], omitted: Sequence[Variable] = ()
-    ) -> tuple["Layout", Integers]:
+    ) -> tuple[Layout, Integers]:
         """A layout that moves fewer variables, and where its elements lie in this one's state.
 
         ``omitted`` integers have no place in it.

@@ -56,7 +56,7 @@ class Chart:
             move = reparameterised(move, layer)
         return move
 
-    def aligned(self, sample: Sample) -> "Chart | None":
+    def aligned(self, sample: Sample) -> Chart | None:
         """This chart, rotated afresh so that any bends in the sample follow its axes."""
         plain = replace(self, layers=self.layers[: len(self.layers) - self.rotated], rotated=False)
         layout, elements = self.chain.layout, self.elements
