@@ -1,9 +1,9 @@
 PYTHON ?= python3
 
 # Small matrices gain nothing from BLAS threads, and the test workers already fill the cores.
-test: export OPENBLAS_NUM_THREADS = 1
+test test-all: export OPENBLAS_NUM_THREADS = 1
 
-.PHONY: demo test bench
+.PHONY: demo test test-all bench
 
 demo: .venv-plot/installed
 	.venv-plot/bin/python examples/gamma.py
@@ -13,7 +13,10 @@ test: .venv-test/installed
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
-	.venv-test/bin/pytest -n 2 --dist loadfile
+	.venv-test/bin/pytest -n 2 --dist loadfile -m "not slow"
+
+test-all: test
+	.venv-test/bin/pytest -n 2 --dist loadfile -m slow
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks $(ROWS)

@@ -38,6 +38,6 @@ def rows() -> Iterator[Row]:
         yield f"Time: a new process, {caches} caches", ours / peer, "`pm.Metropolis`"
 
     alone = timed(skewed, mh.AdaptiveMH, 1000, chains=4).seconds
-    for start in "fork", "spawn":
+    for start in "fork", "forkserver", "spawn":
         workers = timed(skewed, mh.AdaptiveMH, 1000, chains=4, cores=2, mp_ctx=start).seconds
         yield f"Time: four chains with cores=2, by {start}", workers / alone, "cores=1"

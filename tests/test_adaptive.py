@@ -258,6 +258,7 @@ def test_the_fit_covers_both_sides_of_an_angles_cut():
 
 
 @pytest.mark.parametrize("size", [1, 8])
+@pytest.mark.slow
 def test_zero_inflated_counts(size):
     with pm.Model() as model:
         pm.ZeroInflatedPoisson("k", 0.6, 50, shape=size)
@@ -282,6 +283,7 @@ def test_a_tuned_walk_comes_down_a_slope_of_ninety_million_integers():
     assert idata.posterior["k"].std() == pytest.approx(7e6**0.5, rel=0.2)
 
 
+@pytest.mark.slow
 def test_the_neck_of_a_centred_hierarchy():
     y = np.random.default_rng(0).normal(0, 0.6, 15)
     with pm.Model() as model:

@@ -91,6 +91,7 @@ def test_a_kill_with_an_executor(kind, path):
 
 
 @every_step
+@pytest.mark.slow
 def test_killed_again_and_again_from_the_first_call_to_the_second_chain(kind, path, monkeypatch):
     monkeypatch.setattr("pymc_mhext.evaluation.journal._UNSAVED_SECONDS", 0.001)
     expected, calls = unbroken(kind)

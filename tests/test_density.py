@@ -84,7 +84,9 @@ def by_extras(name):
     return extras.DiscreteMarkovChain(name, P=TRANSITIONS, init_dist=first, shape=3)
 
 
-@pytest.mark.parametrize("chain", [by_table, by_loop, by_extras])
+@pytest.mark.parametrize(
+    "chain", [by_table, pytest.param(by_loop, marks=pytest.mark.slow), by_extras]
+)
 def test_hidden_markov_chain_has_its_density_and_none_out_of_range(chain):
     with pm.Model() as model:
         pm.Normal("y", pt.constant([-1.0, 1.0])[chain("z")], observed=SIGNAL)

@@ -25,6 +25,7 @@ def test_gamma(tmp_path, caplog):
     assert "hardly moved" in caplog.text
 
 
+@pytest.mark.slow
 def test_logistic_regression(tmp_path):
     table, script = run_example("logistic_regression", tmp_path, draws=1000)
     exact = table.loc[script["WALK"]]

@@ -111,6 +111,7 @@ def test_a_spawned_process_gives_the_same_draws():
             assert_same_run(run(kind, executor=pool), serial(kind))
 
 
+@pytest.mark.slow
 def test_dask_gives_the_same_draws():
     settings = {"n_workers": 1, "threads_per_worker": 4, "dashboard_address": None}
     short = {"chains": 1, "draws": 15, "tune": 15}

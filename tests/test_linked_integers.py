@@ -223,13 +223,18 @@ def test_sums_are_read_across_variables_and_through_weights():
 
 @pytest.mark.parametrize(
     "prior",
-    [{"slab": 100.0}, {"slab": 10.0, "spike": 1e-4}, {"slab": 1e4, "count": 3}],
+    [
+        {"slab": 100.0},
+        {"slab": 10.0, "spike": 1e-4},
+        pytest.param({"slab": 1e4, "count": 3}, marks=pytest.mark.slow),
+    ],
     ids=["vague", "spike", "three"],
 )
 def test_inclusion_probabilities(prior):
     assert_means(sample(regression(**prior)), "on", model_probs(**prior) @ MODELS)
 
 
+@pytest.mark.slow
 def test_indicators_written_one_by_one():
     with pm.Model() as model:
         on = pm.Deterministic("on", pt.stack([pm.Bernoulli(f"on{i}", 0.5) for i in range(8)]))
@@ -278,6 +283,7 @@ def test_a_table_with_fixed_margins():
     assert_means(sample(margins()), "z", expected)
 
 
+@pytest.mark.slow
 def test_a_permutation():
     y, orders = (
         np.array([3.0, 0, 1, 6, 2, 4.5, 3]),

@@ -190,9 +190,9 @@ def constrained():
 
 
 @every_step
+@pytest.mark.slow
 def test_lkj_zero_sum_and_ordered_variables(kind):
-    # With a C compiler, PyMC would spend many seconds on the factor's initial point.
-    with pytensor.config.change_flags(cxx=""), constrained():
+    with constrained():
         draws = posterior(kind, steps_per_draw=100)
     # The factor begins with a standard deviation, and then the other one times the correlation.
     assert_moments(draws["lkj"][..., :2], [1, 0], 0.5)
@@ -269,6 +269,7 @@ def test_a_random_variable_from_outside_the_model_is_refused():
 
 
 @every_step
+@pytest.mark.slow
 def test_two_steps_on_one_variable(kind):
     with location():
         idata = sample([STEPS[kind](), STEPS[kind](), pm.Metropolis()], 1000)

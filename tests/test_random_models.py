@@ -186,6 +186,7 @@ def check(seed, wild_points):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_compiled_density_is_the_models():
     check(0, wild_points=2000)
 

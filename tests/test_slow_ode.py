@@ -9,6 +9,7 @@ from slow_runs import assert_same_run
 
 
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+@pytest.mark.slow
 def test_it_finds_the_rates_and_resumes(tmp_path):
     script = runpy.run_path(Path(__file__).parents[1] / "examples" / "slow_ode.py")
     options = {"draws": 200, "chains": 1, "workers": 2, "checkpoint": tmp_path / "run"}

@@ -73,7 +73,7 @@ def test_a_subclass_with_no_constant_samples_but_gives_no_evidence(turn):
     "draw",
     [
         lambda x: np.random.normal(),  # noqa: NPY002
-        lambda x: random.gauss(),
+        pytest.param(lambda x: random.gauss(), marks=pytest.mark.slow),
         lambda x: np.random.normal() if x[0] > 1 else np.random.default_rng().normal(),  # noqa: NPY002
     ],
     ids=["numpy", "random", "sometimes"],
