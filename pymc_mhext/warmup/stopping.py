@@ -10,7 +10,8 @@ _STILL_GROWING = 1.6  # From one window's spread to the next.
 _RUNNING_AWAY = 30.0  # From the first window's spread to the last.
 _MIXED = 40  # Autocorrelation times. A shorter warm-up cannot tell whether the chain mixes.
 _BENT_PATIENCE = 2.5  # At least one more window, in which the fit reaches further.
-_ENDS, _STILL_REACHING = (0.005, 0.995), 1.1  # Quantiles, and their growth, along such a ridge.
+# Quantiles, and their growth, along such a ridge. Stopping at 1.1 loses a tenth of its far tail.
+_ENDS, _STILL_REACHING = (0.005, 0.995), 1.02
 _RESOLVED = 2.0  # The shortest autocorrelation time that noise lets a window's states show.
 _NOISIER = 3.0  # The states' estimate of a time may be so far above the weights' by chance.
 _USUAL_GAIN, _MOST_LUCK = 1.5, 9.0  # From one window's time to the next. More may be luck.
