@@ -99,9 +99,9 @@ def test_hidden_markov_chain_has_its_density_and_none_out_of_range(chain):
 
 
 def test_labels_whose_prior_is_python_code_may_stray():
-    chance = pytensor.wrap_py([pt.dscalar], [pt.dscalar])(lambda a: np.array(special.expit(a)))
+    weights = pytensor.wrap_py([pt.dscalar], [pt.dvector])(lambda a: special.softmax([0, a]))
     with pm.Model() as model:
-        z = pm.Bernoulli("z", chance(pm.Normal("a")), shape=3)
+        z = pm.Categorical("z", weights(pm.Normal("a")), shape=3)
         pm.Normal("y", pt.constant([-1.0, 1.0])[z], observed=SIGNAL)
     found = density(target_of(model), [0, 0, 1, 1], *([0, 0, wild, 1] for wild in WILD))
     expected = stats.norm.logpdf([0, *SIGNAL - [-1, 1, 1]]).sum() + 3 * np.log(0.5)

@@ -71,7 +71,8 @@ def test_forked_chains_equal_those_of_one_process(kind):
     assert not np.array_equal(*idata.posterior["mu"])
 
 
-def test_pickled_chains_equal_those_of_one_process(tmp_path):
+@pytest.mark.parametrize("method", ["forkserver", "spawn"])
+def test_pickled_chains_equal_those_of_one_process(method, tmp_path):
     """Closures, a lambda and a checkpoint, in processes that inherit nothing."""
 
     def script(**options):
@@ -82,7 +83,7 @@ def test_pickled_chains_equal_those_of_one_process(tmp_path):
 
     datum = 1.0
     expected = script()
-    assert_same_run(script(cores=2, mp_ctx="forkserver"), expected)
+    assert_same_run(script(cores=2, mp_ctx=method), expected)
 
 
 @every_step

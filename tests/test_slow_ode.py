@@ -8,7 +8,6 @@ import pytest
 from slow_runs import assert_same_run
 
 
-@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 @pytest.mark.slow
 def test_it_finds_the_rates_and_resumes(tmp_path):
     script = runpy.run_path(Path(__file__).parents[1] / "examples" / "slow_ode.py")
