@@ -23,7 +23,6 @@ from pytensor.link.numba.dispatch.basic import numba_funcify_and_cache_key
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.type import DenseTensorType
 
-from pymc_mhext.native import routine as routines
 from pymc_mhext.native.cache import stamp
 from pymc_mhext.native.folding import fold
 from pymc_mhext.native.indices import BOUNDS_REWRITE, raise_for_fixed_strays
@@ -38,7 +37,7 @@ _MODE = NUMBA.including("random_make_inplace", "local_check_parameter_to_ninf_sw
     LINEAR_ALGEBRA_REWRITE, BOUNDS_REWRITE, MIXTURE_REWRITE, PRODUCT_REWRITE, *VECTOR_REWRITES
 )
 _SMALL = 8  # Arrays up to this size may be shapes or axes, which the compiler needs to see.
-_STAMP = stamp(routines.__file__)  # Generated code calls that module, which its text does not show.
+_STAMP = stamp(__file__)  # Generated code does not show what it calls, or how it is compiled.
 
 
 def compile_graph(

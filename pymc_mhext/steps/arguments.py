@@ -1,7 +1,6 @@
 """Reading the arguments that users give a step."""
 
 import difflib
-import inspect
 import itertools
 import operator
 import os
@@ -16,6 +15,7 @@ import xarray as xr
 from pytensor.graph.basic import Variable
 
 from pymc_mhext.arrays import Floats
+from pymc_mhext.proposals.user import signature_of
 from pymc_mhext.target import Layout, Slot, Space, find_variables
 from pymc_mhext.target.variables import list_names
 
@@ -120,9 +120,9 @@ def read_path(given: Any) -> Path | None:
 
 def unknown_keyword(step: type, name: str) -> TypeError:
     """The error for a keyword that a step does not take, with what was probably meant."""
-    signatures = [inspect.signature(c) for c in _constructors(step)]
+    signatures = [signature_of(c) for c in _constructors(step)]
     known = [p.name for s in signatures for p in s.parameters.values() if p.kind == p.KEYWORD_ONLY]
-    if name in inspect.signature(pm.sample).parameters:
+    if name in signature_of(pm.sample).parameters:
         hint = f"Pass it to pm.sample, as in pm.sample({name}=..., step=step)."
     elif name in _FROM_PYMC_METROPOLIS:
         hint = f"That belongs to pm.Metropolis. {_FROM_PYMC_METROPOLIS[name]}"
